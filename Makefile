@@ -1,0 +1,26 @@
+BIN := .venv/bin
+
+.PHONY: demo test lint lock environment test-packages
+
+demo: environment
+	scripts/as-root $(BIN)/gatekeeper demo
+
+test: environment test-packages
+	scripts/as-root $(BIN)/pytest -p no:cacheprovider -n 2 --dist loadfile $(ARGS)
+
+lint: environment
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Needs uv. The lock holds names and versions only, so it installs from any index or mirror.
+lock:
+	uv pip compile --quiet --no-header --no-annotate --python-version 3.12 --python-platform linux \
+		--group dev pyproject.toml --output-file requirements.lock
+
+environment:
+	@scripts/install-packages bubblewrap libnftables1 libseccomp2 util-linux iproute2 curl ca-certificates
+	@scripts/build-environment
+
+test-packages:
+	@scripts/install-packages bind9-dnsutils git iputils-ping musl-tools nftables openssl
