@@ -1,0 +1,108 @@
+"""Mistakes that involve more than one key."""
+
+from collections.abc import Iterator
+from ipaddress import ip_network
+
+from gatekeeper.config import schema
+from gatekeeper.config.reader import KeyPath, nearest
+from gatekeeper.policy.model import DEFAULT_RULE
+from gatekeeper.policy.names import INTERNAL_NAME
+from gatekeeper.policy.patterns import HostIndex, pattern_network
+from gatekeeper.policy.rules import Rule
+
+type Findings = Iterator[tuple[KeyPath, str]]
+
+
+def check(config: schema.Config) -> Findings:
+    rules = [Rule(spec) for spec in config.rules]
+    names: set[str] = set()
+    for index, rule in enumerate(rules):
+        if rule.name in names:
+            yield ("rules", index, "name"), f"another rule is already named '{rule.name}'"
+        names.add(rule.name)
+        for key, cause in _check_rule(rule, config):
+            yield ("rules", index, key), cause
+    for name, credential in config.credentials.items():
+        for key, cause in _check_credential(credential):
+            yield ("credentials", name, key), cause
+    yield from _check_raw_overlaps(rules)
+
+
+def _check_rule(rule: Rule, config: schema.Config) -> Iterator[tuple[str, str]]:
+    spec = rule.spec
+    if spec.name == DEFAULT_RULE:
+        yield "name", f"'{DEFAULT_RULE}' is the name that records give when no rule matched; choose another"
+    if spec.credential is not None and spec.credential not in config.credentials:
+        close = nearest(spec.credential, config.credentials)
+        hint = f"did you mean '{close}'?" if close else "define it under `credentials`"
+        yield "credential", f"there is no credential '{spec.credential}'; {hint}"
+    if spec.severity is not None and spec.action != "deny":
+        yield "severity", "only a rule with `action: deny` has a severity"
+    if spec.action == "deny":
+        for key in ("credential", "private", "websocket", "idle_timeout"):
+            if getattr(spec, key):
+                yield key, "has no effect on a rule with `action: deny`"
+    if spec.protocol == "tcp":
+        if rule.raw and spec.ports is None:
+            yield "protocol", "a raw TCP rule needs `ports`"
+        for key in ("methods", "credential", "tls", "websocket"):
+            if getattr(spec, key):
+                yield key, "a raw TCP rule sees no request, so this cannot apply"
+        if rule.looks_at_request and spec.methods is None:
+            yield "when", "a raw TCP rule sees no request; its `when` can read only `sandbox` and `now`"
+    if spec.action != "deny" and 53 in (spec.ports or ()):
+        yield "ports", "port 53 is always answered by gatekeeper's own resolver, so this can match nothing"
+    pool = ip_network(config.dns.pool)
+    for pattern in spec.hosts:
+        if pattern == INTERNAL_NAME:
+            yield "hosts", f"{INTERNAL_NAME} is answered by gatekeeper itself and needs no rule"
+        network = pattern_network(pattern)
+        if network and spec.action != "deny" and network[0] in pool and network[-1] in pool:
+            yield "hosts", f"{pattern} lies in the pool of made-up addresses; move `dns.pool`"
+
+
+def _check_credential(credential: schema.Credential) -> Iterator[tuple[str, str]]:
+    for key, kind in (("header", "header"), ("prefix", "header"), ("username", "basic")):
+        if getattr(credential, key) is not None and credential.type != kind:
+            yield key, f"applies only with `type: {kind}`"
+    if credential.type == "header" and credential.header is None:
+        yield "type", "`type: header` needs `header`, the name of the header to set"
+    if ":" in (credential.username or ""):
+        yield "username", "a user name for basic authentication cannot contain ':'"
+    if credential.placeholder is not None and credential.env is None:
+        yield "placeholder", "needs `env`, the variable that carries it into the sandbox"
+    if "*" in credential.hosts:
+        yield "hosts", "'*' would let the sandbox send the credential to a server of its own; list the hosts"
+
+
+def _check_raw_overlaps(rules: list[Rule]) -> Findings:
+    # Two patterns overlap only if one contains the other, so look each kind up among the other.
+    raw = [(index, rule) for index, rule in enumerate(rules) if rule.raw]
+    if not raw:
+        return
+    terminating = [(index, rule) for index, rule in enumerate(rules) if not rule.raw and rule.terminates]
+    pairs = set(_contained(raw, terminating)) | {(b, a) for a, b in _contained(terminating, raw)}
+    for raw_index, other_index in sorted(pairs):
+        rule, other = rules[raw_index], rules[other_index]
+        shared = [port for port in rule.ports or () if other.covers_port(port)]
+        if shared and _scopes_overlap(rule.spec, other.spec):
+            yield (
+                ("rules", raw_index, "protocol"),
+                f"raw TCP on port {shared[0]} would bypass rule '{other.name}', which needs to see requests "
+                "to the same host; give the two rules different `ports` or `hosts`",
+            )
+
+
+def _contained(inner: list[tuple[int, Rule]], outer: list[tuple[int, Rule]]) -> Iterator[tuple[int, int]]:
+    index = HostIndex[int]()
+    for position, rule in outer:
+        index.add(rule.spec.hosts, position)
+    for position, rule in inner:
+        for pattern in rule.spec.hosts:
+            yield from ((position, other) for other in index.containing(pattern))
+
+
+def _scopes_overlap(a: schema.Rule, b: schema.Rule) -> bool:
+    if a.users is not None and b.users is not None and set(a.users).isdisjoint(b.users):
+        return False
+    return all(b.labels.get(key, value) == value for key, value in a.labels.items())

@@ -1,0 +1,110 @@
+"""Reading a configuration file, and adding what the command line allows."""
+
+import os
+import ssl
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from gatekeeper import limits, secret_sources, trust
+from gatekeeper.config import checks, document, schema
+from gatekeeper.config.document import Problem
+from gatekeeper.config.reader import Reader, describe
+from gatekeeper.errors import UsageError
+from gatekeeper.policy.patterns import canonical_pattern, canonical_range
+from gatekeeper.text import clipped, printable
+
+_MAX_FILE_BYTES = 16 * limits.MIB
+_MAX_PROBLEMS = 20
+
+
+def load(path: Path, *, check_sources: bool = True) -> schema.Config:
+    """Raises UsageError with a line per problem. Paths in the result are absolute."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"{path}: cannot read the configuration: {error.strerror}") from None
+    if len(data) > _MAX_FILE_BYTES:
+        raise UsageError(f"{path}: the configuration is larger than {_MAX_FILE_BYTES // limits.MIB} MiB")
+
+    reader = Reader()
+    try:
+        root = document.parse(data)
+        config = schema.Config() if root is None else reader.read(root, schema.Config)
+    except Problem as problem:
+        raise _report(path, [problem]) from None
+    if config is None:
+        raise _report(path, reader.problems)
+
+    config = _anchor_paths(config, path.absolute().parent)
+    findings = [*checks.check(config), *(_check_sources(config) if check_sources else ())]
+    if findings:
+        raise _report(path, [Problem(reader.line(key), describe(key) + cause) for key, cause in findings])
+    return config
+
+
+def with_flags(config: schema.Config, allow: Sequence[str], private: Sequence[str]) -> schema.Config:
+    """Add `--allow HOST[:PORT]` and `--private RANGE`."""
+    try:
+        ranges = tuple(canonical_range(text) for text in private)
+    except ValueError as error:
+        raise UsageError(f"--private: {error}") from None
+    rules = {rule.name: rule for rule in map(_allow_rule, allow)}
+    upstream = replace(config.upstream, private=config.upstream.private + ranges)
+    config = replace(config, upstream=upstream, rules=(*config.rules, *rules.values()))
+    for _, cause in checks.check(config) if rules else ():
+        raise UsageError(f"--allow: {cause}")
+    return config
+
+
+def _allow_rule(text: str) -> schema.Rule:
+    host, colon, port = text.rpartition(":")
+    has_port = colon and port.isascii() and port.isdigit() and (":" not in host or host.endswith("]"))
+    if has_port and not (len(port) <= 5 and 0 < int(port) < 65536):
+        raise UsageError(f"--allow: port {port} is not between 1 and 65535")
+    try:
+        pattern = canonical_pattern((host if has_port else text).strip("[]"))
+    except ValueError as error:
+        raise UsageError(f"--allow: {printable(str(error))}") from None
+    if has_port:
+        return schema.Rule(name=f"--allow {pattern}:{int(port)}", hosts=(pattern,), ports=(int(port),))
+    return schema.Rule(name=f"--allow {pattern}", hosts=(pattern,))
+
+
+def _anchor_paths(config: schema.Config, folder: Path) -> schema.Config:
+    def anchored(text: str) -> str:
+        return str(folder / os.path.expanduser(text))  # noqa: PTH111 - Path's raises for an unknown user
+
+    credentials = {
+        name: replace(spec, source="file:" + anchored(spec.source[5:])) if spec.source[:5] == "file:" else spec
+        for name, spec in config.credentials.items()
+    }
+    upstream = replace(config.upstream, ca_files=tuple(map(anchored, config.upstream.ca_files)))
+    return replace(config, upstream=upstream, credentials=credentials)
+
+
+def _check_sources(config: schema.Config) -> checks.Findings:
+    for index, name in enumerate(config.upstream.ca_files):
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(
+                cadata="".join(trust.certificates_in(Path(name)))
+            )
+        except (ssl.SSLError, ValueError):
+            yield ("upstream", "ca_files", index), f"{name} does not hold PEM certificates"
+        except OSError as error:
+            yield ("upstream", "ca_files", index), f"cannot read {name}: {error.strerror}"
+    for name, credential in config.credentials.items():
+        try:
+            secret_sources.read_from(secret_sources.open_source(credential.source))
+        except secret_sources.SecretUnavailable as error:
+            yield ("credentials", name, "from"), f"{credential.source} {error}"
+
+
+def _report(path: Path, problems: Iterable[Problem]) -> UsageError:
+    ordered = sorted(problems, key=lambda problem: problem.line)
+    lines = list(dict.fromkeys(f"{path}:{p.line}: {printable(clipped(p.cause, 600))}" for p in ordered))
+    if len(lines) > _MAX_PROBLEMS:
+        lines[_MAX_PROBLEMS:] = [f"{path}: and {len(lines) - _MAX_PROBLEMS} more problems"]
+    return UsageError("\n".join(lines))

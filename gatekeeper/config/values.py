@@ -1,0 +1,103 @@
+"""Single values in the configuration. Each function gives the canonical form or raises ValueError."""
+
+import ipaddress
+import re
+
+from gatekeeper.policy.conditions import Condition
+from gatekeeper.policy.names import BadName, is_address, join_authority, split_authority
+
+_IDENTIFIER = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:/-]{0,127}")
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_TOKEN = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
+_DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) ?(ms|s|m|h|d)")
+_SIZE = re.compile(r"([0-9]{1,12}) ?(?:([KMG])i?)?B?", re.IGNORECASE)
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_FRAMING_HEADERS = frozenset({"connection", "content-length", "host", "te", "transfer-encoding", "upgrade"})
+
+
+def identifier(text: str) -> str:
+    if not _IDENTIFIER.fullmatch(text):
+        raise ValueError(f"'{text}' is not a name: use up to 128 letters, digits and _ . : / -")
+    return text
+
+
+def plain_text(text: str) -> str:
+    if not 0 < len(text) <= 256 or not text.isprintable():
+        raise ValueError("expected 1 to 256 printable characters")
+    return text
+
+
+def variable(text: str) -> str:
+    if not _VARIABLE.fullmatch(text):
+        raise ValueError(f"'{text}' is not the name of an environment variable")
+    return text
+
+
+def method(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z][A-Za-z_-]*", text):
+        raise ValueError(f"'{text}' is not an HTTP method; write a list such as [GET, HEAD]")
+    return text.upper()
+
+
+def header_name(text: str) -> str:
+    if not _TOKEN.fullmatch(text):
+        raise ValueError(f"'{text}' is not a header name")
+    return text.lower()
+
+
+def credential_header(text: str) -> str:
+    if header_name(text) in _FRAMING_HEADERS:
+        raise ValueError(f"'{text}' routes or frames the request, so it cannot carry a credential")
+    return text
+
+
+def source(text: str) -> str:
+    kind, _, where = text.partition(":")
+    if not ((kind == "env" and _VARIABLE.fullmatch(where)) or (kind == "file" and where.isprintable() and where)):
+        # The text is not quoted: someone may have pasted the secret itself.
+        raise ValueError("expected env:NAME or file:PATH; a secret is never written in this file")
+    return text
+
+
+def nameserver(text: str) -> str:
+    try:
+        host, port = split_authority(f"[{text}]" if text.count(":") > 1 and "[" not in text else text)
+    except BadName:
+        host, port = "", None
+    if not is_address(host):
+        raise ValueError(f"'{text}' is not an address, or an address and port")
+    return join_authority(host, port or 53)
+
+
+def pool(text: str) -> str:
+    try:
+        network = ipaddress.IPv4Network(text)
+    except ValueError:
+        raise ValueError(f"'{text}' is not an IPv4 range such as 198.18.0.0/15") from None
+    if network.prefixlen > 24:
+        raise ValueError(f"{network} is too small: use /24 or wider")
+    for reserved in ("0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/3"):
+        if network.overlaps(ipaddress.IPv4Network(reserved)):
+            raise ValueError(f"{network} overlaps {reserved}, which cannot hold the pool")
+    return str(network)
+
+
+def condition(text: str) -> str:
+    Condition(text)
+    return text
+
+
+def duration(text: str) -> float:
+    """In seconds."""
+    match = _DURATION.fullmatch(text)
+    if match is None or float(match[1]) == 0:
+        raise ValueError(f"'{text}' is not a duration such as 30s, 10m or 2h")
+    return float(match[1]) * _SECONDS[match[2]]
+
+
+def size(text: str) -> int:
+    """In bytes."""
+    match = _SIZE.fullmatch(text)
+    if match is None:
+        raise ValueError(f"'{text}' is not a size such as 512K or 8M")
+    return int(match[1]) << 10 * " KMG".index((match[2] or " ").upper())

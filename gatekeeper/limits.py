@@ -1,0 +1,54 @@
+"""Fixed bounds on what a peer can grow or stall. docs/limits.md lists them for users."""
+
+KIB = 1024
+MIB = 1024 * KIB
+
+# What a client or server sends.
+CLIENT_HELLO_BYTES = 16 * KIB  # one full TLS record; post-quantum hellos are about 2 KiB
+HTTP_HEAD_BYTES = 64 * KIB  # room for large cookies and Kerberos tickets
+HTTP_HEADER_COUNT = 256
+CHUNK_LINE_BYTES = 4 * KIB
+INTERIM_RESPONSES = 16
+PATH_READINGS = 32
+STREAM_BUFFER_BYTES = 256 * KIB  # reading stops once this much is waiting
+DISCARDED_BODY_BYTES = 64 * MIB  # read from a refused upload, so that its sender gets to see the refusal
+DNS_QUERY_BYTES = 4 * KIB
+
+# Per sandbox.
+CONNECTIONS = 1024
+IDLE_UPSTREAMS = 64
+PENDING_QUERIES = 256
+SPOOLED_BYTES = 64 * MIB  # request bodies held while their approval is looked up
+PENDING_APPROVALS = 32
+REMEMBERED_DENIALS = 50
+REFUSAL_RECORD_BURST = 1000
+REFUSAL_RECORDS_PER_SECOND = 100
+
+# Per process.
+CACHED_CERTIFICATES = 1024
+CACHED_LOOKUPS = 8192
+CACHED_SITES = 1024
+SECRET_BYTES = 16 * KIB
+MESSAGE_BYTES = 192 * KIB  # fits a request head, and the kernel's default socket buffer
+QUEUED_MESSAGES = 4096
+RECORD_TEXT_CHARACTERS = 2048
+PREVIEW_BYTES = 2 * KIB
+
+# Seconds.
+HANDSHAKE_SECONDS = 30.0  # a TLS handshake, or a connection's first bytes
+KEEP_ALIVE_SECONDS = 300.0  # from the end of one response to the end of the next request's head
+SILENCE_SECONDS = 3600.0  # a model may think for a long time before it sends a byte
+CONNECT_SECONDS = 10.0
+NEXT_ADDRESS_SECONDS = 0.25  # RFC 8305's delay before another address is tried alongside
+LOOKUP_SECONDS = 6.0
+LOOKUP_TTL_FLOOR_SECONDS = 30.0  # repeating a name must not repeat the look-up: that would be a signal
+LOOKUP_TTL_CEILING_SECONDS = 300.0
+IDLE_UPSTREAM_SECONDS = 60.0
+IDLE_UPSTREAM_WRITE_SECONDS = 4.0  # many servers close at five, and a write that is lost cannot be repeated
+BARRED_WAIT_SECONDS = 0.25  # for a refused client's first bytes, to refuse it in its own protocol
+DISCARD_SECONDS = 10.0
+CALL_SECONDS = 30.0
+START_SECONDS = 60.0
+RESTART_SECONDS = 10.0  # how long a call waits for a worker that is being replaced
+DRAIN_SECONDS = 0.5  # for what a sandbox sent just before it ended
+LEAF_SECONDS = 24 * 3600.0

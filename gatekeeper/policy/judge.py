@@ -1,0 +1,166 @@
+"""The policy as a whole, and as one sandbox meets it. Proxy, broker and control all ask this code."""
+
+import hashlib
+from collections.abc import Iterable
+from functools import partial
+from ipaddress import ip_address
+
+import msgspec
+
+from gatekeeper import limits
+from gatekeeper.config import schema
+from gatekeeper.policy import addresses
+from gatekeeper.policy.addresses import Address, AddressClass
+from gatekeeper.policy.model import DEFAULT_RULE, Identity, Refused, Verdict, refusal
+from gatekeeper.policy.name_caps import cap_exceeded, name_cost
+from gatekeeper.policy.names import is_address, is_canonical, is_metadata_name, join_authority
+from gatekeeper.policy.patterns import HostIndex, pattern_network
+from gatekeeper.policy.rules import WEB_PORTS, Rule, in_scope
+from gatekeeper.policy.site import Site, denied_by
+
+_NEVER = "No rule or approval can allow this."
+
+
+class Policy:
+    def __init__(self, config: schema.Config) -> None:
+        self.config = config
+        self.digest = hashlib.sha256(msgspec.json.encode(config, order="deterministic")).hexdigest()[:32]
+        self.metadata = addresses.networks(config.upstream.metadata)
+        self.private = addresses.networks(config.upstream.private)
+        self.rules = [Rule(spec) for spec in config.rules]
+        self.fallback = (
+            Rule(schema.Rule(name=DEFAULT_RULE, hosts=("*",), action="ask")) if config.default == "ask" else None
+        )
+        self.index = HostIndex[Rule]()
+        for rule in self.rules:
+            self.index.add(rule.spec.hosts, rule)
+        self.credential_index = HostIndex[str]()
+        for name, credential in config.credentials.items():
+            self.credential_index.add(credential.hosts, name)
+
+
+class Judge:
+    def __init__(self, policy: Policy, sandbox: Identity) -> None:
+        self.policy = policy
+        self.sandbox = sandbox
+        self._sites: dict[tuple[str, int], Site] = {}
+
+    def rules(self) -> list[Rule]:
+        return [rule for rule in self.policy.rules if in_scope(rule.spec, self.sandbox)]
+
+    def credentials(self) -> dict[str, schema.Credential]:
+        credentials = self.policy.config.credentials
+        return {name: spec for name, spec in credentials.items() if in_scope(spec, self.sandbox)}
+
+    def named_networks(self) -> list[addresses.Network]:
+        """The addresses that this sandbox may connect to without a name."""
+        patterns = (pattern for rule in self.rules() if rule.action != "deny" for pattern in rule.spec.hosts)
+        return [network for pattern in patterns if (network := pattern_network(pattern))]
+
+    def price_name(self, name: str) -> int:
+        """What a name costs of the sandbox's budget. Raises Refused if it must not resolve."""
+        found = self._find(name)
+        if refused := self._bar_host(name, found):
+            raise Refused(refused)
+        return name_cost(_least_covered(found))
+
+    def is_listed(self, host: str) -> bool:
+        """Whether a rule allows or asks about this host, on any port."""
+        return any(rule.action != "deny" and rule is not self.policy.fallback for rule, _ in self._find(host))
+
+    def site(self, host: str, port: int) -> Site:
+        site = self._sites.get((host, port))
+        if site is None:
+            if len(self._sites) >= limits.CACHED_SITES:
+                self._sites.clear()
+            site = self._sites[host, port] = self._build_site(host, port)
+        return site
+
+    def vet_address(self, address: Address, port: int, rules: Iterable[Rule], is_own: bool) -> Verdict | None:
+        """Why an address must not be dialled for these rules. `is_own`: it is one of this host's."""
+        kind = addresses.classify(address, self.policy.metadata)
+        if kind is AddressClass.METADATA:
+            return refusal(f"{address} is a cloud metadata address", _NEVER, "critical")
+        # A deny's conditions are not weighed here: the lane was chosen before the address was known.
+        denies = [
+            rule
+            for form in addresses.forms(address)
+            for rule, _ in self._find(str(form))
+            if rule.action == "deny" and rule.covers_port(port)
+        ]
+        if denies:
+            return denied_by(denies)
+        if kind is AddressClass.SPECIAL or is_own:
+            opened = [*self.policy.private, *addresses.networks(n for r in rules for n in r.spec.private)]
+            if not addresses.within(addresses.plain(address), opened):
+                what = "an address of this host" if is_own else "a private or special address"
+                return refusal(f"{address} is {what}", f"To allow it, list {address} under `private`.")
+        return None
+
+    def _find(self, host: str) -> list[tuple[Rule, str]]:
+        if not is_canonical(host):  # only a faulty process would ask
+            return []
+        found = [match for match in self.policy.index.find(host) if in_scope(match[0].spec, self.sandbox)]
+        fallback = self.policy.fallback
+        if fallback and not is_address(host) and all(rule.action == "deny" for rule, _ in found):
+            found.append((fallback, host))
+        return found
+
+    def _bar_host(self, host: str, found: list[tuple[Rule, str]]) -> Verdict | None:
+        """Why a host is refused on every port."""
+        if not is_canonical(host):
+            return refusal("the host is not in canonical form")
+        if is_address(host):
+            if addresses.classify(ip_address(host), self.policy.metadata) is AddressClass.METADATA:
+                return refusal(f"{host} is a cloud metadata address", _NEVER, "critical")
+        elif is_metadata_name(host):
+            return refusal(f"{host} is a cloud metadata name", _NEVER, "critical")
+        denies = [rule for rule, _ in found if rule.action == "deny" and rule.unconditional]
+        open_ports = {port for rule, _ in found if rule.action != "deny" for port in rule.ports or ()}
+        if denies and all(any(rule.covers_port(port) for rule in denies) for port in open_ports):
+            return denied_by(denies)
+        if not open_ports:
+            return _unlisted(f"no rule allows {host}", host)
+        if exceeded := cap_exceeded(_least_covered(found), self.policy.config.dns):
+            measure, setting = exceeded
+            return refusal(
+                f"the name may carry data: the part under the wildcard has {measure}",
+                f"List the name itself in a rule, or raise `dns.{setting}`.",
+            )
+        return None
+
+    def _build_site(self, host: str, port: int) -> Site:
+        found = self._find(host)
+        rules = list(dict.fromkeys(rule for rule, _ in found if rule.covers_port(port)))
+        barred = self._bar_host(host, found)
+        if barred is None or barred.rule == DEFAULT_RULE:
+            if denies := [rule for rule in rules if rule.action == "deny" and rule.unconditional]:
+                barred = denied_by(denies)
+            elif all(rule.action == "deny" for rule in rules):
+                barred = _unlisted(f"no rule allows {join_authority(host, port)}", host, port)
+        return Site(self.sandbox, host, port, rules, barred, partial(self._credential_refusal, host, port))
+
+    def _credential_refusal(self, host: str, port: int, name: str) -> Verdict | None:
+        credential = self.policy.config.credentials[name]
+        if not in_scope(credential, self.sandbox):
+            return refusal(f"credential '{name}' is not for this sandbox's user and labels")
+        if port not in credential.ports or all(n != name for n, _ in self.policy.credential_index.find(host)):
+            return refusal(
+                f"credential '{name}' is not bound to {join_authority(host, port)}",
+                "A credential goes only to its own `hosts` and `ports`.",
+                "critical",
+            )
+        return None
+
+
+def _least_covered(found: list[tuple[Rule, str]]) -> str:
+    return min((covered for rule, covered in found if rule.action != "deny"), key=len)
+
+
+def _unlisted(reason: str, host: str, port: int | None = None) -> Verdict:
+    if port is None or port in WEB_PORTS:
+        flag, rule = join_authority(host), f"hosts: [{host}]"
+    else:
+        flag, rule = join_authority(host, port), f"hosts: [{host}], ports: [{port}]"
+    advice = f"To allow it, run with --allow {flag}, or add a rule with {rule}."
+    return Verdict("deny", reason, (DEFAULT_RULE,), severity="high", next=advice)

@@ -1,0 +1,77 @@
+"""What the judge is asked about, and what it answers."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from gatekeeper.policy.names import join_authority
+
+Decision = Literal["allow", "ask", "deny"]
+Severity = Literal["low", "high", "critical"]
+Scheme = Literal["http", "https"]
+Headers = list[tuple[bytes, bytes]]
+
+DEFAULT_PORTS = {"http": 80, "https": 443}
+DEFAULT_RULE = "default"
+
+
+class Identity(Struct, frozen=True):
+    """A sandbox. `user` is its launcher as the kernel reports it; the rest are that launcher's claims."""
+
+    id: str
+    user: str
+    principal: str
+    labels: dict[str, str]
+
+
+class Request(Struct, frozen=True):
+    """An HTTP request's head as it will be sent on. Host and hop-by-hop headers are not in `headers`."""
+
+    method: str
+    scheme: Scheme
+    host: str
+    port: int
+    target: str
+    headers: Headers
+    upgrade: str | None = None
+
+    @property
+    def path(self) -> str:
+        return self.target.partition("?")[0]
+
+    @property
+    def authority(self) -> str:
+        return join_authority(self.host, None if self.port == DEFAULT_PORTS[self.scheme] else self.port)
+
+    @property
+    def url(self) -> str:
+        return f"{self.scheme}://{self.authority}{self.target}"
+
+
+class Verdict(Struct, frozen=True):
+    """`rules` are all that matched at the deciding level, by name; none for a built-in refusal."""
+
+    decision: Decision
+    reason: str
+    rules: tuple[str, ...] = ()
+    credential: str | None = None
+    severity: Severity | None = None
+    next: str | None = None  # what would change the outcome
+
+    @property
+    def rule(self) -> str | None:
+        return self.rules[0] if self.rules else None
+
+
+def refusal(reason: str, next_step: str | None = None, severity: Severity = "high") -> Verdict:
+    """A refusal that no rule made."""
+    return Verdict("deny", reason, severity=severity, next=next_step)
+
+
+class Refused(Exception):
+    """Carries a refusal out of a step that otherwise returns something else."""
+
+    def __init__(self, verdict: Verdict, address: str | None = None) -> None:
+        super().__init__(verdict.reason)
+        self.verdict = verdict
+        self.address = address

@@ -1,0 +1,29 @@
+"""The root certificates that upstream servers are verified against."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+_PEM = re.compile(r"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----", re.ASCII)
+
+# Where Debian, Fedora, openSUSE and Alpine keep theirs.
+SYSTEM_BUNDLES = (
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+)
+
+
+def certificates_in(path: Path) -> list[str]:
+    """Only the certificates: a private key in the same file must not reach a sandbox."""
+    return [pem + "\n" for pem in _PEM.findall(path.read_text("latin-1"))]
+
+
+def roots(ca_files: Iterable[str]) -> str:
+    """The system's roots, those in SSL_CERT_FILE and those in `ca_files`, as one PEM bundle."""
+    system = [name for name in SYSTEM_BUNDLES if Path(name).is_file()][:1]
+    chosen = os.environ.get("SSL_CERT_FILE", "")
+    files = [*system, *([chosen] if os.access(chosen, os.R_OK) else []), *ca_files]
+    return "".join(dict.fromkeys(pem for name in files for pem in certificates_in(Path(name))))
