@@ -1,0 +1,1 @@
+"""Typed, size-limited messages between gatekeeper's processes."""

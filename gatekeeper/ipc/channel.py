@@ -1,0 +1,155 @@
+"""Calls in both directions over one socket. Each end takes only the messages in its table."""
+
+import asyncio
+import logging
+import operator
+import socket
+from collections import deque
+from collections.abc import Awaitable, Callable, Mapping
+from functools import reduce
+from itertools import count
+from typing import Any
+
+from gatekeeper import limits
+from gatekeeper.errors import GatekeeperError
+from gatekeeper.ipc.wire import BadMessage, CallFailed, Done, Failure, Kind, Message, Packet, UpstreamFailed
+from gatekeeper.policy.model import Refused
+from gatekeeper.tasks import Tasks
+
+type Handlers = Mapping[type[Message], Callable[[Any], Awaitable[Message | None]]]
+
+_log = logging.getLogger(__name__)
+
+
+class Channel:
+    """Handlers start in the order in which their messages arrived."""
+
+    def __init__(self, sock: socket.socket, peer: str, handlers: Handlers) -> None:
+        self.closed = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._sock = sock
+        self._peer = peer
+        self._handlers = handlers
+        self._taken = reduce(operator.or_, handlers, Done)
+        self._serials = count(1)
+        self._waiting: dict[int, asyncio.Future[Packet]] = {}
+        self._unsent: deque[Packet] = deque()
+        self._tasks = Tasks()
+        sock.setblocking(False)
+        self._loop.add_reader(sock.fileno(), self._receive)
+
+    async def call[R: Message](self, message: Message, reply: type[R], timeout: float = limits.CALL_SECONDS) -> R:
+        serial = next(self._serials)
+        if not self._send("call", serial, message):
+            raise CallFailed(f"gatekeeper's {self._peer} process is not taking calls")
+        answer: asyncio.Future[Packet] = self._loop.create_future()
+        self._waiting[serial] = answer
+        try:
+            async with asyncio.timeout(timeout):
+                return (await answer).reply(reply)
+        except TimeoutError:
+            raise CallFailed(f"gatekeeper's {self._peer} process did not answer") from None
+        finally:
+            del self._waiting[serial]
+
+    def notify(self, message: Message) -> None:
+        """Send without waiting. A notice is dropped if the peer is gone or far behind."""
+        if len(self._unsent) < limits.QUEUED_MESSAGES // 2:
+            self._send("notice", 0, message)
+
+    def close(self) -> None:
+        if self.closed.is_set():
+            return
+        self.closed.set()
+        self._loop.remove_reader(self._sock.fileno())
+        self._loop.remove_writer(self._sock.fileno())
+        self._sock.close()
+        self._unsent.clear()
+        for answer in self._waiting.values():
+            if not answer.done():
+                answer.set_exception(CallFailed(f"gatekeeper's {self._peer} process went away"))
+
+    def _send(self, kind: Kind, serial: int, message: Message) -> bool:
+        if self.closed.is_set() or len(self._unsent) >= limits.QUEUED_MESSAGES:
+            return False
+        self._unsent.append(Packet.of(kind, serial, message))
+        if len(self._unsent) == 1:
+            self._flush()
+        return not self.closed.is_set()
+
+    def _flush(self) -> None:
+        try:
+            while self._unsent:
+                self._unsent[0].send(self._sock)
+                self._unsent.popleft()
+        except BlockingIOError:
+            self._loop.add_writer(self._sock.fileno(), self._flush)
+        except OSError:
+            self.close()
+        else:
+            self._loop.remove_writer(self._sock.fileno())
+
+    def _receive(self) -> None:
+        try:
+            packet = Packet.receive(self._sock)
+        except BlockingIOError:
+            return
+        except OSError:
+            packet = None
+        except BadMessage as error:
+            _log.error("closing the link to %s: %s", self._peer, error)
+            packet = None
+        if packet is None:
+            self.close()
+        elif packet.kind in ("reply", "failure"):
+            answer = self._waiting.get(packet.serial)
+            if answer is not None and not answer.done():
+                answer.set_result(packet)
+        elif len(self._tasks) < limits.QUEUED_MESSAGES:
+            self._tasks.start(self._answer(packet))
+        elif packet.kind == "call":
+            self._send("failure", packet.serial, Failure("gatekeeper has too many calls in progress"))
+
+    async def _answer(self, packet: Packet) -> None:
+        try:
+            message = packet.open(self._taken)
+            reply = None if isinstance(message, Done) else await self._handlers[type(message)](message)
+            if packet.kind == "call":
+                self._send("reply", packet.serial, reply or Done())
+            return
+        except (GatekeeperError, Refused, UpstreamFailed) as error:
+            failure = Failure.of(error)
+        except Exception as error:
+            _log.exception("a call from %s failed", self._peer)
+            failure = Failure(f"gatekeeper failed internally ({type(error).__name__})")
+        if packet.kind == "call":
+            self._send("failure", packet.serial, failure)
+
+
+class Peer:
+    """The link to another worker. The supervisor renews it whenever either is restarted."""
+
+    def __init__(self, role: str, handlers: Handlers) -> None:
+        self._role = role
+        self._handlers = handlers
+        self._channel: Channel | None = None
+        self._renewed = asyncio.Event()
+
+    def connect(self, sock: socket.socket) -> None:
+        if self._channel is not None:
+            self._channel.close()
+        self._channel = Channel(sock, self._role, self._handlers)
+        self._renewed.set()
+
+    async def call[R: Message](self, message: Message, reply: type[R], timeout: float = limits.CALL_SECONDS) -> R:
+        while self._channel is None or self._channel.closed.is_set():
+            self._renewed.clear()
+            try:
+                await asyncio.wait_for(self._renewed.wait(), limits.RESTART_SECONDS)
+            except TimeoutError:
+                raise CallFailed(f"gatekeeper's {self._role} process is not running") from None
+        return await self._channel.call(message, reply, timeout)
+
+    def notify(self, message: Message) -> None:
+        if self._channel is not None:
+            self._channel.notify(message)

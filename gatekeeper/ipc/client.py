@@ -1,0 +1,67 @@
+"""A blocking client of a daemon's control socket, for commands."""
+
+import socket
+from collections.abc import Callable
+from pathlib import Path
+
+from gatekeeper import limits
+from gatekeeper.errors import GatekeeperError
+from gatekeeper.ipc.wire import CallFailed, Message, Packet
+from gatekeeper.linux.files import short_path
+
+
+class NoDaemon(GatekeeperError):
+    """Nothing listens on the socket."""
+
+
+class Client:
+    def __init__(self, path: Path, on_notice: Callable[[Packet], None] = lambda _: None) -> None:
+        self._on_notice = on_notice
+        self._serial = 0
+        self._sock = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._sock.settimeout(limits.START_SECONDS)
+        try:
+            with short_path(path) as address:
+                self._sock.connect(address)
+        except OSError as error:
+            self._sock.close()
+            if isinstance(error, FileNotFoundError | ConnectionRefusedError):
+                raise NoDaemon(f"no daemon listens on {path}") from None
+            cure = " Run as the daemon's owner (sudo)." if isinstance(error, PermissionError) else ""
+            raise GatekeeperError(f"cannot reach the daemon at {path}: {error.strerror}.{cure}") from None
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def fileno(self) -> int:
+        return self._sock.fileno()
+
+    def close(self) -> None:
+        self._sock.close()
+
+    def call[R: Message](self, message: Message, reply: type[R]) -> R:
+        self._serial += 1
+        try:
+            Packet.of("call", self._serial, message).send(self._sock)
+        except OSError:
+            raise CallFailed("the daemon went away") from None
+        while (packet := self.receive()).serial != self._serial:
+            pass
+        return packet.reply(reply)
+
+    def receive(self) -> Packet:
+        """The next packet. A notice is also passed to `on_notice`."""
+        try:
+            packet = Packet.receive(self._sock)
+        except TimeoutError:
+            raise CallFailed("the daemon did not answer") from None
+        except OSError:
+            packet = None
+        if packet is None:
+            raise CallFailed("the daemon went away")
+        if packet.kind == "notice":
+            self._on_notice(packet)
+        return packet

@@ -1,0 +1,257 @@
+"""Every message between processes. Each receiver's table of handlers says which it takes, and from whom."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from gatekeeper.ipc.wire import Message
+from gatekeeper.linux.files import Descriptor
+from gatekeeper.policy.model import Decision, Identity, Request, Severity
+
+Role = Literal["proxy", "broker", "control"]
+ApprovalState = Literal["pending", "approved", "denied", "used", "expired", "cancelled"]
+AnswerState = Literal["granted", "pending", "denied"]
+Host = Annotated[str, Meta(max_length=253)]
+Port = Annotated[int, Meta(ge=1, le=65535)]
+Id = Annotated[str, Meta(max_length=64)]
+
+
+# Supervisor to workers.
+
+
+class Setup(Message, frozen=True):
+    daemon: str
+    node: str
+    config: Descriptor
+    roots: Descriptor
+    audit: Descriptor
+    violations: Descriptor
+    key: Descriptor | None = None  # the CA for the broker, the grant key for control
+    listener: Descriptor | None = None  # the control socket, for control
+    owner: int = 0
+
+
+class Link(Message, frozen=True):
+    role: Role
+    socket: Descriptor
+
+
+class Listeners(Struct, frozen=True):
+    """Opened inside a sandbox's namespace. Whatever arrives on them is that sandbox's."""
+
+    tcp: Descriptor
+    dns_udp: Descriptor
+    dns_tcp: Descriptor
+    rejections: Descriptor
+
+    def copy(self) -> "Listeners":
+        return Listeners(*(getattr(self, name).copy() for name in self.__struct_fields__))
+
+
+class AddSandbox(Message, frozen=True):
+    sandbox: Identity
+    listeners: Listeners | None = None  # for the proxy
+
+
+class RemoveSandbox(Message, frozen=True):
+    sandbox: Id
+
+
+# Launchers and other commands to control, which passes some on to the supervisor with the caller's user.
+
+
+class Claims(Struct, frozen=True):
+    principal: str | None
+    labels: dict[str, str]
+
+
+class Prepare(Message, frozen=True):
+    claims: Claims
+    user: str = ""
+
+
+class Provisions(Message, frozen=True):
+    """What a launcher must put into a sandbox, and keep out of it."""
+
+    trust_bundle: Descriptor
+    placeholders: dict[str, str]
+    hidden_paths: list[str]
+    read_only_paths: list[str]
+
+
+class Attach(Message, frozen=True):
+    claims: Claims
+    namespace: Descriptor
+    process: Descriptor  # a pidfd; the sandbox is released when that process ends
+    command: list[str]
+    mounts: list[str]
+    limits: dict[str, float]
+    user: str = ""
+
+
+class Attached(Message, frozen=True):
+    sandbox: Id
+
+
+class Watch(Message, frozen=True):
+    """Asks for a sandbox's refusals on this connection."""
+
+    sandbox: Id
+
+
+class Detach(Message, frozen=True):
+    sandbox: Id
+    exit_status: int | None = None
+
+
+class GetStatus(Message, frozen=True):
+    pass
+
+
+class Process(Struct, frozen=True):
+    role: str
+    pid: int
+
+
+class Status(Message, frozen=True):
+    ready: bool
+    version: str
+    node: str
+    policy: str
+    sandboxes: int
+    processes: list[Process]
+
+
+class Decide(Message, frozen=True):
+    approval: Id
+    approve: bool
+    reason: Annotated[str, Meta(max_length=1000)] | None = None
+
+
+class Decided(Message, frozen=True):
+    grant: str | None
+    expires: int
+
+
+# Broker to supervisor.
+
+
+class OpenSecret(Message, frozen=True):
+    credential: str
+
+
+class SecretFile(Message, frozen=True):
+    file: Descriptor
+
+
+# Proxy to broker.
+
+
+class IssueLeaf(Message, frozen=True):
+    sandbox: Id
+    host: Host
+    port: Port
+
+
+class Leaf(Message, frozen=True):
+    pem: bytes  # the certificate, the CA's certificate and the leaf's own key
+    issued_at: float
+
+
+class OpenLane(Message, frozen=True):
+    """The socket carries plain HTTP that the sandbox sent, over TLS, to this host and port."""
+
+    sandbox: Id
+    host: Host
+    port: Port
+    socket: Descriptor
+
+
+# Proxy and broker to control.
+
+
+class Resolve(Message, frozen=True):
+    sandbox: Id
+    name: Host
+
+
+class FindName(Message, frozen=True):
+    sandbox: Id
+    address: Host
+
+
+class PoolEntry(Message, frozen=True):
+    name: str | None
+    address: str
+
+
+class Dial(Message, frozen=True):
+    sandbox: Id
+    host: Host
+    port: Port
+    rules: tuple[str, ...]  # those that allowed it; their `private` ranges apply
+
+
+class Dialled(Message, frozen=True):
+    socket: Descriptor
+    address: str
+
+
+class Ask(Message, frozen=True):
+    """Spend this request's grants if it has them all; otherwise ask for those that it lacks."""
+
+    sandbox: Id
+    host: Host
+    port: Port
+    rules: Annotated[tuple[str, ...], Meta(min_length=1)]
+    credential: str | None = None
+    request: Request | None = None  # None for a raw TCP connection
+    body_digest: Id = ""
+    body_bytes: int = 0
+    body_preview: bytes = b""
+    grants: tuple[str, ...] = ()
+
+
+class Answer(Message, frozen=True):
+    state: AnswerState
+    approvals: list[str]
+    approvers: list[str]
+    rule: str
+    reason: str | None = None
+
+
+class GetApproval(Message, frozen=True):
+    sandbox: Id
+    approval: Id
+
+
+class ApprovalStatus(Message, frozen=True):
+    state: ApprovalState | None  # None if this sandbox has no such approval
+    grant: str | None = None
+    reason: str | None = None
+
+
+class Denial(Message, frozen=True):
+    """Something that was not let through, for the sandbox's launcher and for the agent."""
+
+    sandbox: Id
+    time: Id
+    kind: Id
+    host: str
+    port: int | None
+    decision: Decision
+    rule: str | None
+    reason: str
+    next: str | None = None
+    severity: Severity | None = None
+    method: str | None = None
+    path: str | None = None
+    approval: Id | None = None
+
+
+class GetDenials(Message, frozen=True):
+    sandbox: Id
+
+
+class Denials(Message, frozen=True):
+    denials: Descriptor  # a JSON array

@@ -1,0 +1,143 @@
+"""One message is one SOCK_SEQPACKET packet: a msgpack envelope, with its descriptors alongside."""
+
+import socket
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, Literal
+
+import msgspec
+
+from gatekeeper import limits
+from gatekeeper.errors import GatekeeperError
+from gatekeeper.linux.files import Descriptor
+from gatekeeper.policy.model import Refused, Verdict
+
+_MAX_DESCRIPTORS = 8
+
+Kind = Literal["call", "notice", "reply", "failure"]
+
+
+class CallFailed(GatekeeperError):
+    """The other process could not do what was asked, or could not be reached."""
+
+
+class BadMessage(CallFailed):
+    """A packet was too large, malformed, or not among those that the receiver takes."""
+
+
+class UpstreamFailed(Exception):
+    """A server could not be reached, or broke off. That is neither a refusal nor gatekeeper's fault."""
+
+    def __init__(self, reason: str, *, timed_out: bool = False) -> None:
+        super().__init__(reason)
+        self.timed_out = timed_out
+
+
+class Message(msgspec.Struct, frozen=True, tag=True, tag_field="message", forbid_unknown_fields=True):
+    """A field of type Descriptor travels as a descriptor. Sending one gives it away."""
+
+
+class Done(Message, frozen=True):
+    pass
+
+
+class Failure(Message, frozen=True):
+    """An exception on its way to the caller."""
+
+    reason: str
+    upstream: Literal["failed", "timed out"] | None = None
+    refusal: Verdict | None = None
+    address: str | None = None
+
+    @staticmethod
+    def of(error: GatekeeperError | Refused | UpstreamFailed) -> "Failure":
+        if isinstance(error, Refused):
+            return Failure(str(error), refusal=error.verdict, address=error.address)
+        if isinstance(error, UpstreamFailed):
+            return Failure(str(error), upstream="timed out" if error.timed_out else "failed")
+        return Failure(str(error))
+
+    def exception(self) -> Exception:
+        if self.refusal is not None:
+            return Refused(self.refusal, self.address)
+        if self.upstream is not None:
+            return UpstreamFailed(self.reason, timed_out=self.upstream == "timed out")
+        return CallFailed(self.reason)
+
+
+class _Envelope(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
+    kind: Kind
+    serial: int
+    body: msgspec.Raw
+
+
+class Packet:
+    def __init__(self, kind: Kind, serial: int, body: bytes, descriptors: Sequence[Descriptor]) -> None:
+        self.kind = kind
+        self.serial = serial
+        self._body = body
+        self._descriptors = descriptors
+
+    @staticmethod
+    def of(kind: Kind, serial: int, message: Message) -> "Packet":
+        descriptors: list[Descriptor] = []
+
+        def position(descriptor: Descriptor) -> int:
+            descriptors.append(descriptor)
+            return len(descriptors) - 1
+
+        body = msgspec.msgpack.encode(message, enc_hook=position)
+        if len(body) > limits.MESSAGE_BYTES - 64:
+            raise BadMessage(f"a {type(message).__name__} message is larger than {limits.MESSAGE_BYTES} bytes")
+        return Packet(kind, serial, body, descriptors)
+
+    @staticmethod
+    def receive(sock: socket.socket) -> "Packet | None":
+        """None at the end of the stream."""
+        space = socket.CMSG_SPACE(4 * _MAX_DESCRIPTORS)
+        size, ancillary, flags, _ = sock.recvmsg_into([_buffer()], space, socket.MSG_CMSG_CLOEXEC)
+        rights = (data for _, kind, data in ancillary if kind == socket.SCM_RIGHTS)
+        descriptors = [Descriptor(number) for data in rights for number in memoryview(data).cast("i")]
+        if size == 0:
+            return None
+        if flags & socket.MSG_TRUNC:
+            raise BadMessage(f"a message is larger than {limits.MESSAGE_BYTES} bytes")
+        envelope = _decode(bytes(_buffer()[:size]), _Envelope)
+        return Packet(envelope.kind, envelope.serial, bytes(envelope.body), descriptors)
+
+    def send(self, sock: socket.socket) -> None:
+        data = msgspec.msgpack.encode(_Envelope(self.kind, self.serial, msgspec.Raw(self._body)))
+        if self._descriptors:
+            socket.send_fds(sock, [data], [descriptor.fileno() for descriptor in self._descriptors])
+        else:
+            sock.send(data)
+
+    def open(self, expected: Any) -> Any:
+        """The message, which must be of the expected type or union of types."""
+        unclaimed = dict(enumerate(self._descriptors))
+
+        def claim(_: type, position: Any) -> Descriptor:
+            if not isinstance(position, int) or position not in unclaimed:
+                # The kernel also drops descriptors that the receiver has no room for.
+                raise ValueError("a descriptor is missing; the receiver may be at its open-file limit")
+            return unclaimed.pop(position)
+
+        return _decode(self._body, expected, dec_hook=claim)
+
+    def reply[R: Message](self, expected: type[R]) -> R:
+        if self.kind == "failure":
+            raise self.open(Failure).exception()
+        reply: R = self.open(expected)
+        return reply
+
+
+@cache
+def _buffer() -> memoryview:
+    return memoryview(bytearray(limits.MESSAGE_BYTES))
+
+
+def _decode(data: bytes, expected: Any, **hooks: Any) -> Any:
+    try:
+        return msgspec.msgpack.decode(data, type=expected, **hooks)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise BadMessage(f"a bad message: {error}") from None

@@ -1,0 +1,1 @@
+"""Thin wrappers around what the kernel and the system's libraries offer."""

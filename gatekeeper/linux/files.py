@@ -1,0 +1,68 @@
+"""Descriptors, files in memory, and Unix sockets at long paths."""
+
+import fcntl
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_SEALS = fcntl.F_SEAL_SEAL | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_WRITE
+
+
+class Descriptor:
+    """Owns a file descriptor, so that one in a dropped or cancelled message is still closed."""
+
+    def __init__(self, number: int) -> None:
+        self._number = number
+
+    def fileno(self) -> int:
+        return self._number
+
+    def copy(self) -> "Descriptor":
+        return Descriptor(os.dup(self._number))
+
+    def detach(self) -> int:
+        number, self._number = self._number, -1
+        return number
+
+    def into_socket(self) -> socket.socket:
+        sock = socket.socket(fileno=self._number)
+        self.detach()
+        sock.setblocking(False)
+        return sock
+
+    def read_all(self) -> bytes:
+        """The whole of a regular file. The offset, which other holders share, does not move."""
+        return os.pread(self._number, os.fstat(self._number).st_size, 0)
+
+    def close(self) -> None:
+        if self._number >= 0:
+            os.close(self.detach())
+
+    __del__ = close
+
+
+def sealed_file(data: bytes) -> Descriptor:
+    """A file in memory that no holder can change."""
+    file = Descriptor(os.memfd_create("gatekeeper", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING))
+    view, written = memoryview(data), 0
+    while written < len(data):
+        written += os.pwrite(file.fileno(), view[written:], written)
+    fcntl.fcntl(file, fcntl.F_ADD_SEALS, _SEALS)
+    return file
+
+
+def socket_pair(kind: socket.SocketKind) -> tuple[Descriptor, Descriptor]:
+    near, far = socket.socketpair(socket.AF_UNIX, kind)
+    return Descriptor(near.detach()), Descriptor(far.detach())
+
+
+@contextmanager
+def short_path(path: Path) -> Iterator[str]:
+    """A name for a Unix socket that fits in the 108 bytes of an address, wherever it lies."""
+    folder = os.open(path.parent, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{folder}/{path.name}"
+    finally:
+        os.close(folder)

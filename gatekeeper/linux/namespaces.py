@@ -1,0 +1,65 @@
+"""Making and entering namespaces, as root or through a user namespace."""
+
+import fcntl
+import os
+from pathlib import Path
+
+from gatekeeper.errors import GatekeeperError
+from gatekeeper.linux import syscalls
+
+_NS_GET_USERNS = 0xB701
+
+PRIVILEGE_CURE = (
+    "Run it as root (sudo), in a container with CAP_SYS_ADMIN and CAP_NET_ADMIN, "
+    "or on a host that allows unprivileged user namespaces."
+)
+
+
+def is_real_root() -> bool:
+    """Whether this is root with other users to switch to, not root of a one-user namespace."""
+    ranges = (line.split() for line in Path("/proc/self/uid_map").read_text().splitlines())
+    return os.geteuid() == 0 and any(first == "0" and int(count) >= 65536 for first, _, count in ranges)
+
+
+def require_privilege() -> None:
+    """Raise, naming what is missing, unless this process can make and configure namespaces."""
+    if is_real_root():
+        held = syscalls.effective_capabilities()
+        wanted = {"CAP_SYS_ADMIN": syscalls.CAP_SYS_ADMIN, "CAP_NET_ADMIN": syscalls.CAP_NET_ADMIN}
+        if missing := [name for name, bit in wanted.items() if not held >> bit & 1]:
+            raise GatekeeperError(f"missing privilege: root here lacks {' and '.join(missing)}. {PRIVILEGE_CURE}")
+        return
+    child = os.fork()
+    if child == 0:
+        try:
+            unshare(os.CLONE_NEWNS | os.CLONE_NEWNET)
+            os._exit(0)
+        finally:
+            os._exit(1)
+    if os.waitpid(child, 0)[1] != 0:
+        raise GatekeeperError(f"missing privilege: this user may not make namespaces. {PRIVILEGE_CURE}")
+
+
+def unshare(flags: int, *, as_root: bool = False) -> None:
+    """Unshare, inside a new user namespace unless this is the real root. Needs a single thread."""
+    if is_real_root():
+        os.unshare(flags)
+    else:
+        uid, gid = os.geteuid(), os.getegid()
+        os.unshare(flags | os.CLONE_NEWUSER)
+        Path("/proc/self/setgroups").write_text("deny")
+        Path("/proc/self/uid_map").write_text(f"{0 if as_root else uid} {uid} 1")
+        Path("/proc/self/gid_map").write_text(f"{0 if as_root else gid} {gid} 1")
+    if flags & os.CLONE_NEWNS:
+        syscalls.mount("none", "/", flags=syscalls.MS_REC | syscalls.MS_PRIVATE)
+
+
+def enter_network(namespace: int) -> None:
+    """Enter a network namespace with the right to configure it. Needs a single thread."""
+    if not is_real_root():
+        # The owner, not the sandbox's own user namespace: bubblewrap nests a second one inside it.
+        owner = fcntl.ioctl(namespace, _NS_GET_USERNS)
+        if not os.path.samestat(os.fstat(owner), Path("/proc/self/ns/user").stat()):
+            os.setns(owner, os.CLONE_NEWUSER)
+        os.close(owner)
+    os.setns(namespace, os.CLONE_NEWNET)

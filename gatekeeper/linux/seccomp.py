@@ -1,0 +1,107 @@
+"""System-call filters for the workers and for a sandbox's command."""
+
+import errno
+import os
+import socket
+import tempfile
+import termios
+from types import ModuleType
+from typing import Any
+
+from gatekeeper.errors import GatekeeperError
+
+# What a Python process needs to move bytes between descriptors that it was given. Absent, above all:
+# socket, connect, bind, listen and io_uring, by which a passed socket could be aimed elsewhere; and
+# ftruncate, fallocate and pwritev2, by which an append-only record could be changed.
+_BYTE_MOVER_CALLS = """
+    accept4 access brk clock_getres clock_gettime clock_nanosleep close dup dup2 dup3 epoll_create1 epoll_ctl
+    epoll_pwait epoll_pwait2 epoll_wait eventfd2 exit exit_group faccessat faccessat2 fstat futex getcwd
+    getdents64 getegid geteuid getgid getpeername getpid getrandom getsockname getsockopt gettid gettimeofday
+    getuid lseek lstat madvise mmap mprotect mremap munmap nanosleep newfstatat open openat pipe2 poll ppoll
+    pread64 read readlink readlinkat readv recvfrom recvmsg restart_syscall rt_sigaction rt_sigprocmask
+    rt_sigreturn sched_getaffinity sched_yield shutdown sigaltstack splice stat statx sysinfo time uname
+    unlink unlinkat write writev
+"""
+
+# Control needs threads, the resolver library and real sockets, so it gets a list of refusals.
+_NEVER_NEEDED_CALLS = """
+    add_key bpf io_uring_enter io_uring_register io_uring_setup keyctl perf_event_open request_key userfaultfd
+"""
+_CONTROL_REFUSED_CALLS = """
+    chroot execve execveat fsopen kill mount open_tree pidfd_getfd pidfd_send_signal pivot_root
+    process_vm_readv process_vm_writev ptrace setns umount2 unshare
+"""
+
+_F_GETFD, _F_SETFD, _F_GETFL, _F_DUPFD_CLOEXEC, _F_SETPIPE_SZ = 1, 2, 3, 1030, 1031
+_TCP_OPTIONS = (socket.TCP_NODELAY, socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT)
+_LOW_WORD = 0xFFFFFFFF  # the kernel ignores the upper half of an int argument, so a refusal must too
+
+
+def library() -> ModuleType:
+    try:
+        import pyseccomp
+    except (OSError, RuntimeError):
+        raise GatekeeperError("libseccomp is missing. Install it: apt install libseccomp2") from None
+    module: ModuleType = pyseccomp
+    return module
+
+
+def restrict_to_moving_bytes() -> None:
+    """For the proxy and the broker: anything not listed fails with EPERM."""
+    seccomp = library()
+    rules = seccomp.SyscallFilter(seccomp.ERRNO(errno.EPERM))
+
+    def allow(call: str, *conditions: Any) -> None:
+        rules.add_rule(seccomp.ALLOW, call, *conditions)
+
+    def equal(position: int, value: int) -> Any:
+        return seccomp.Arg(position, seccomp.EQ, value)
+
+    for call in _BYTE_MOVER_CALLS.split():
+        allow(call)
+    for command in (
+        _F_GETFD,
+        _F_SETFD,
+        _F_GETFL,
+        _F_DUPFD_CLOEXEC,
+        _F_SETPIPE_SZ,
+    ):  # not F_SETFL: O_APPEND stays
+        allow("fcntl", equal(1, command))
+    for command in (termios.FIONBIO, termios.FIONREAD, termios.FIOCLEX):
+        allow("ioctl", equal(1, command))
+    # With MSG_FASTOPEN, a send is a connect.
+    allow("sendto", seccomp.Arg(3, seccomp.MASKED_EQ, socket.MSG_FASTOPEN, 0))
+    allow("sendmsg", seccomp.Arg(2, seccomp.MASKED_EQ, socket.MSG_FASTOPEN, 0))
+    allow("socketpair", equal(0, socket.AF_UNIX), seccomp.Arg(1, seccomp.MASKED_EQ, 0xF, socket.SOCK_STREAM))
+    # Not IP options, which could source-route a connection.
+    for option in (socket.SO_LINGER, socket.SO_KEEPALIVE):
+        allow("setsockopt", equal(1, socket.SOL_SOCKET), equal(2, option))
+    for option in _TCP_OPTIONS:
+        allow("setsockopt", equal(1, socket.IPPROTO_TCP), equal(2, option))
+    rules.load()
+
+
+def restrict_control() -> None:
+    _refusing(_NEVER_NEEDED_CALLS + _CONTROL_REFUSED_CALLS).load()
+
+
+def sandbox_program() -> bytes:
+    """The compiled filter that bubblewrap applies to a command."""
+    seccomp = library()
+    rules = _refusing(_NEVER_NEEDED_CALLS)
+    refuse = seccomp.ERRNO(errno.EPERM)
+    # A network namespace does not confine vsock.
+    rules.add_rule(refuse, "socket", seccomp.Arg(0, seccomp.MASKED_EQ, _LOW_WORD, socket.AF_VSOCK))
+    for typing in (termios.TIOCSTI, termios.TIOCLINUX):
+        rules.add_rule(refuse, "ioctl", seccomp.Arg(1, seccomp.MASKED_EQ, _LOW_WORD, typing))
+    with tempfile.TemporaryFile() as file:
+        rules.export_bpf(file)
+        return os.pread(file.fileno(), 1 << 20, 0)
+
+
+def _refusing(calls: str) -> Any:
+    seccomp = library()
+    rules = seccomp.SyscallFilter(seccomp.ALLOW)
+    for call in calls.split():
+        rules.add_rule(seccomp.ERRNO(errno.EPERM), call)
+    return rules

@@ -1,0 +1,62 @@
+"""System calls that the standard library lacks."""
+
+import ctypes
+import os
+import struct
+from pathlib import Path
+
+MS_NOSUID, MS_NODEV, MS_NOEXEC = 0x2, 0x4, 0x8
+MS_BIND, MS_REC, MS_PRIVATE = 0x1000, 0x4000, 0x40000
+PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_SET_NAME = 1, 4, 15
+PR_CAPBSET_DROP, PR_SET_NO_NEW_PRIVS = 24, 38
+CAP_NET_ADMIN, CAP_SYS_ADMIN = 12, 21
+
+_MNT_DETACH = 2
+_SYS_MOUNT_SETATTR = 442  # the same on every architecture
+_AT_FDCWD, _AT_RECURSIVE = -100, 0x8000
+_MOUNT_ATTR_RDONLY, _MOUNT_ATTR_NOSUID = 0x1, 0x2
+_CAPABILITY_VERSION_3 = 0x20080522
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _call(name: str, *arguments: bytes | int | None, about: str = "") -> None:
+    wide = [ctypes.c_long(argument) if isinstance(argument, int) else argument for argument in arguments]
+    if getattr(_libc, name)(*wide) < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, f"{about or name}: {os.strerror(code)}")
+
+
+def mount(source: str, target: str | Path, kind: str = "", flags: int = 0, options: str = "") -> None:
+    encoded = os.fsencode(source), os.fsencode(target), kind.encode()
+    _call("mount", *encoded, flags, options.encode(), about=f"mounting {target}")
+
+
+def make_read_only(target: str | Path, *, recursive: bool) -> None:
+    attributes = struct.pack("4Q", _MOUNT_ATTR_RDONLY | _MOUNT_ATTR_NOSUID, 0, 0, 0)
+    arguments = _AT_FDCWD, os.fsencode(target), _AT_RECURSIVE if recursive else 0, attributes, len(attributes)
+    _call("syscall", _SYS_MOUNT_SETATTR, *arguments, about="mount_setattr, which needs Linux 5.12")
+
+
+def change_root(folder: Path) -> None:
+    """Make a mount point the root, and let go of the old tree."""
+    os.chdir(folder)
+    _call("pivot_root", b".", b".")
+    _call("umount2", b".", _MNT_DETACH)
+    os.chdir("/")
+
+
+def prctl(option: int, value: bytes | int) -> None:
+    _call("prctl", option, value, 0, 0, 0)
+
+
+def clear_capabilities() -> None:
+    _call("capset", struct.pack("Ii", _CAPABILITY_VERSION_3, 0), bytes(24))
+
+
+def effective_capabilities() -> int:
+    data = ctypes.create_string_buffer(24)
+    if _libc.capget(struct.pack("Ii", _CAPABILITY_VERSION_3, 0), data) < 0:
+        raise OSError(ctypes.get_errno(), "capget")
+    low, _, _, high, _, _ = struct.unpack("6I", data.raw)
+    return int(low | high << 32)

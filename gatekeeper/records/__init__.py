@@ -1,0 +1,1 @@
+"""audit.jsonl and violations.jsonl. docs/records.md gives the format."""

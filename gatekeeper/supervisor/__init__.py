@@ -1,0 +1,1 @@
+"""The privileged process. It wires sandboxes to the workers and never reads a sandbox's bytes."""

@@ -1,0 +1,44 @@
+"""Turning a launcher's claims into an identity, its provisions and a record that is safe to keep."""
+
+import os
+import re
+from collections.abc import Iterable
+
+from gatekeeper import limits
+from gatekeeper.config import schema, values
+from gatekeeper.errors import GatekeeperError
+from gatekeeper.ipc.messages import Claims
+from gatekeeper.policy.judge import Judge
+from gatekeeper.policy.model import Identity
+from gatekeeper.text import clipped
+
+_MAX_LABELS = 32
+_QUERY_VALUE = re.compile(r"([?&][^\s=&?]*=)[^\s&'\"]+")
+_USER_INFO = re.compile(r"://[^\s/@]+@")
+
+
+def identify(sandbox_id: str, user: str, claims: Claims) -> Identity:
+    if len(claims.labels) > _MAX_LABELS:
+        raise GatekeeperError(f"a sandbox may have at most {_MAX_LABELS} labels")
+    try:
+        labels = {values.identifier(key): values.plain_text(value) for key, value in claims.labels.items()}
+        return Identity(sandbox_id, user, values.plain_text(claims.principal or user), labels)
+    except ValueError as error:
+        raise GatekeeperError(f"a bad label or principal: {error}") from None
+
+
+def placeholders(judge: Judge) -> dict[str, str]:
+    return {spec.env: spec.placeholder_for(name) for name, spec in judge.credentials().items() if spec.env}
+
+
+def recordable_command(command: Iterable[str], config: schema.Config) -> list[str]:
+    """The command without query values, passwords in URLs, or a secret that the caller's shell expanded."""
+    variables = (spec.source[4:] for spec in config.credentials.values() if spec.source.startswith("env:"))
+    known = [secret for name in variables if (secret := os.environ.get(name, "").strip())]
+    words = []
+    for word in command:
+        for secret in known:
+            word = word.replace(secret, "[secret]")
+        word = _USER_INFO.sub("://...@", _QUERY_VALUE.sub(r"\1...", clipped(word, limits.RECORD_TEXT_CHARACTERS)))
+        words.append(word)
+    return words

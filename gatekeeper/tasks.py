@@ -1,0 +1,94 @@
+"""Small helpers around asyncio."""
+
+import asyncio
+import errno
+import logging
+import socket
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+_log = logging.getLogger(__name__)
+_EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+
+
+class Tasks:
+    """Background tasks that fail independently, which those of a TaskGroup do not."""
+
+    def __init__(self) -> None:
+        self._running: set[asyncio.Task[None]] = set()
+
+    def __len__(self) -> int:
+        return len(self._running)
+
+    def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._running.add(task)
+        task.add_done_callback(self._finished)
+        return task
+
+    async def stop(self, grace: float = 0) -> None:
+        """Wait a moment for the tasks to end, then cancel the rest."""
+        if self._running and grace:
+            await asyncio.wait(self._running, timeout=grace)
+        for task in self._running:
+            task.cancel()
+        if self._running:
+            await asyncio.wait(self._running)
+
+    def _finished(self, task: asyncio.Task[None]) -> None:
+        self._running.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            _log.error("a task failed", exc_info=error)
+
+
+async def until_readable(descriptor: int) -> None:
+    loop = asyncio.get_running_loop()
+    await _until(descriptor, loop.add_reader, loop.remove_reader)
+
+
+async def until_writable(descriptor: int) -> None:
+    loop = asyncio.get_running_loop()
+    await _until(descriptor, loop.add_writer, loop.remove_writer)
+
+
+async def _until(descriptor: int, watch: Callable[..., None], unwatch: Callable[[int], object]) -> None:
+    ready = asyncio.Event()
+    watch(descriptor, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        unwatch(descriptor)
+
+
+class Acceptor:
+    """Accepts by hand, because asyncio's servers call `listen`, which the proxy's filter refuses."""
+
+    def __init__(self, listener: socket.socket, accepted: Callable[[socket.socket], None]) -> None:
+        self._listener = listener
+        self._accepted = accepted
+        self._loop = asyncio.get_running_loop()
+        self._pause: asyncio.TimerHandle | None = None
+        self._watch()
+
+    def close(self) -> None:
+        if self._pause is not None:
+            self._pause.cancel()
+        self._loop.remove_reader(self._listener.fileno())
+        self._listener.close()
+
+    def accept_waiting(self) -> None:
+        for _ in range(32):  # then other listeners have their turn
+            try:
+                connection, _ = self._listener.accept()
+            except OSError as error:
+                if error.errno in _EXHAUSTED:
+                    self._loop.remove_reader(self._listener.fileno())
+                    if self._pause is not None:
+                        self._pause.cancel()
+                    self._pause = self._loop.call_later(0.1, self._watch)
+                return
+            connection.setblocking(False)
+            self._accepted(connection)
+
+    def _watch(self) -> None:
+        self._loop.add_reader(self._listener.fileno(), self.accept_waiting)
