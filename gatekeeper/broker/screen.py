@@ -1,0 +1,96 @@
+"""Keeping a credential out of the response to the request that carried it."""
+
+import asyncio
+import zlib
+
+from gatekeeper import limits
+from gatekeeper.broker.frames import FrameScrubber
+from gatekeeper.broker.scrubber import Scrubber
+from gatekeeper.ipc.wire import UpstreamFailed
+from gatekeeper.lanes.exchange import Body, Response
+from gatekeeper.lanes.http1.heads import field_lines
+from gatekeeper.policy.model import Headers
+
+_INFLATABLE = ([b"gzip"], [b"x-gzip"], [b"deflate"])
+_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
+
+
+def screen(scrubber: Scrubber, response: Response, body: Body) -> tuple[Response, Body]:
+    headers = _scrub_fields(scrubber, response.headers)
+    reason = scrubber.whole(response.reason)
+    if response.status == 101:
+        return Response(101, reason, headers), _Scrubbed(body, scrubber, FrameScrubber(scrubber))
+    listed = (value for name, value in response.headers if name.lower() == b"content-encoding")
+    codings = [
+        c for value in listed for part in value.lower().split(b",") if (c := part.strip()) not in (b"", b"identity")
+    ]
+    if codings and not body.done:
+        if codings not in _INFLATABLE:
+            raise UpstreamFailed("the server's response has an encoding that cannot be checked for the credential")
+        body = _Inflated(body)
+        headers = [field for field in headers if field[0].lower() not in (b"content-encoding", b"content-length")]
+    return Response(response.status, reason, headers), _Scrubbed(body, scrubber, scrubber)
+
+
+def _scrub_fields(scrubber: Scrubber, fields: Headers) -> Headers:
+    lines = field_lines(fields)
+    if scrubber.whole(lines) is lines:
+        return fields
+    return [(scrubber.whole(name), scrubber.whole(value)) for name, value in fields]
+
+
+class _Scrubbed:
+    def __init__(self, source: Body, scrubber: Scrubber, content: Scrubber | FrameScrubber) -> None:
+        self.sized = source.sized
+        self.done = source.done
+        self.trailers: Headers = []
+        self._source = source
+        self._scrubber = scrubber
+        self._content = content
+
+    def take(self) -> bytes:
+        data = self._source.take()
+        self.done = self._source.done
+        if self._source.trailers:
+            self.trailers = _scrub_fields(self._scrubber, self._source.trailers)
+        return self._content.feed(data, last=self.done)
+
+    async def wait(self) -> None:
+        await self._source.wait()
+
+
+class _Inflated:
+    """Inflates a bounded piece at a time, however well the body is compressed."""
+
+    sized = False
+    done = False
+
+    def __init__(self, source: Body) -> None:
+        self.trailers: Headers = []
+        self._source = source
+        self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+        self._compressed = b""
+        self._backlog = False
+        self._started = False
+
+    def take(self) -> bytes:
+        if not self._backlog:
+            self._compressed = self._source.take()
+        if self._compressed:
+            self._started = True
+            if self._inflater.eof:  # another gzip member follows
+                self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+        try:
+            data = self._inflater.decompress(self._compressed, limits.STREAM_BUFFER_BYTES)
+        except zlib.error:
+            raise UpstreamFailed("the server's compressed response cannot be read") from None
+        self._compressed = self._inflater.unused_data if self._inflater.eof else self._inflater.unconsumed_tail
+        self._backlog = bool(self._compressed) or len(data) == limits.STREAM_BUFFER_BYTES
+        if self._source.done and not self._backlog:
+            if self._started and not self._inflater.eof:
+                raise UpstreamFailed("the server's compressed response is cut short")
+            self.done, self.trailers = True, self._source.trailers
+        return data
+
+    async def wait(self) -> None:
+        await (asyncio.sleep(0) if self._backlog else self._source.wait())

@@ -1,0 +1,64 @@
+"""The names that one sandbox has used: their made-up addresses, and what they cost of its budget."""
+
+import time
+from ipaddress import IPv4Network
+
+from gatekeeper.control.store import Store
+from gatekeeper.policy.bucket import Bucket
+from gatekeeper.policy.judge import Judge
+from gatekeeper.policy.model import Refused, refusal
+from gatekeeper.policy.names import INTERNAL_NAME
+
+
+class Names:
+    def __init__(self, judge: Judge, store: Store) -> None:
+        dns = judge.policy.config.dns
+        self._judge = judge
+        self._store = store
+        self._pool = IPv4Network(dns.pool)
+        self._budget = Bucket(dns.budget_bits, dns.refill_bits_per_hour / 3600, 0)
+        self._addresses: dict[str, str] = {}
+        self._names: dict[str, str] = {}
+        self._next = 1
+
+    async def restore(self) -> None:
+        """Take up what an earlier control process gave out, so that a restart refills no budget."""
+        async with self._store.transaction() as database:
+            query = "SELECT name, address, cost, created FROM names WHERE sandbox = ? ORDER BY created"
+            for name, address, cost, created in await database.execute_fetchall(query, [self._judge.sandbox.id]):
+                self._budget.take(cost, created)
+                self._addresses[name], self._names[address] = address, name
+
+    async def forget(self) -> None:
+        async with self._store.transaction() as database:
+            await database.execute("DELETE FROM names WHERE sandbox = ?", [self._judge.sandbox.id])
+
+    def name_at(self, address: str) -> str | None:
+        return self._names.get(address)
+
+    async def admit(self, name: str) -> str:
+        """A name's address. It is charged the first time only. Raises Refused."""
+        if address := self._addresses.get(name):
+            return address
+        cost, now = 0 if name == INTERNAL_NAME else self._judge.price_name(name), time.time()
+        address = self._free_address()
+        if not self._budget.take(cost, now):
+            raise Refused(
+                refusal(
+                    "the sandbox has spent its budget for new names under wildcards",
+                    "Wait for it to refill, list the name itself in a rule, or raise `dns.budget_bits`.",
+                )
+            )
+        self._addresses[name], self._names[address] = address, name
+        async with self._store.transaction() as database:
+            row = self._judge.sandbox.id, name, address, cost, now
+            await database.execute("INSERT OR REPLACE INTO names VALUES (?, ?, ?, ?, ?)", row)
+        return address
+
+    def _free_address(self) -> str:
+        while self._next < self._pool.num_addresses - 1:
+            address = str(self._pool[self._next])
+            if address not in self._names:
+                return address
+            self._next += 1
+        raise Refused(refusal("the sandbox has used every address in the pool", "Widen `dns.pool`."))

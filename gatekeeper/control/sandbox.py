@@ -1,0 +1,51 @@
+"""One sandbox in control."""
+
+from collections import deque
+
+from gatekeeper import limits
+from gatekeeper.control.approvals import Approvals
+from gatekeeper.control.dialer import Dialer
+from gatekeeper.control.lookup import Lookups
+from gatekeeper.control.names import Names
+from gatekeeper.control.store import Store
+from gatekeeper.errors import GatekeeperError
+from gatekeeper.ipc import messages
+from gatekeeper.ipc.channel import Channel
+from gatekeeper.policy.judge import Judge
+from gatekeeper.policy.model import Refused, refusal
+from gatekeeper.records.recorder import Recorder
+
+
+class ControlledSandbox:
+    def __init__(self, judge: Judge, recorder: Recorder, store: Store, lookups: Lookups, approvals: Approvals) -> None:
+        self.judge = judge
+        self.recorder = recorder
+        self.names = Names(judge, store)
+        self.dialer = Dialer(judge, recorder, self.names, lookups)
+        self.denials: deque[messages.Denial] = deque(maxlen=limits.REMEMBERED_DENIALS)
+        self.watcher: Channel | None = None
+        self._approvals = approvals
+
+    def note(self, denial: messages.Denial) -> None:
+        if denial.decision != "allow" and denial.severity != "low":
+            self.denials.append(denial)
+        if self.watcher is not None:
+            self.watcher.notify(denial)
+
+    async def ask(self, ask: messages.Ask) -> messages.Answer:
+        site = self.judge.site(ask.host, ask.port)
+        asking = {rule.name for rule in site.rules if rule.action == "ask"}
+        shown = (ask.request.host, ask.request.port) if ask.request else (ask.host, ask.port) if site.raw else None
+        if site.barred or not asking.issuperset(ask.rules) or shown != (ask.host, ask.port):
+            raise Refused(site.barred or refusal("no rule asks about this"))
+        answer = await self._approvals.ask(self.judge.sandbox, ask)
+        if answer.state == "granted":
+            self.dialer.permit_once(ask.host, ask.port)
+        return answer
+
+    async def close(self) -> None:
+        try:
+            await self._approvals.cancel(self.judge.sandbox.id)
+            await self.names.forget()
+        except GatekeeperError:
+            return  # the rows are harmless: nothing can use them once their sandbox is gone

@@ -1,0 +1,1 @@
+"""Moving a sandbox's bytes: the tunnel and the HTTP lanes. Each asks `policy` before a byte goes upstream."""

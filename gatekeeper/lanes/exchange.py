@@ -1,0 +1,112 @@
+"""One HTTP request and its response, apart from the version of HTTP that carries either side."""
+
+from typing import Protocol
+
+from msgspec import Struct
+
+from gatekeeper.policy.model import Headers, Request, Scheme
+
+
+class Origin(Struct, frozen=True):
+    """Where a connection was aimed."""
+
+    scheme: Scheme
+    host: str
+    port: int
+
+
+class RequestHead(Struct):
+    """As the client sent it, less the hop-by-hop headers. Its claims have not been checked."""
+
+    method: str
+    target: str
+    authority: str | None
+    headers: Headers
+    upgrade: str | None = None
+    expects_continue: bool = False
+    grants: tuple[str, ...] = ()
+
+
+class Response(Struct):
+    status: int
+    reason: bytes
+    headers: Headers
+
+
+class Body(Protocol):
+    """`sized` says that the message's head tells where the body ends."""
+
+    sized: bool
+    done: bool
+    trailers: Headers
+
+    def take(self) -> bytes:
+        """What has arrived, which may be nothing. Raises if the sender broke off."""
+
+    async def wait(self) -> None:
+        """Wait until `take` may make progress."""
+
+
+class Sink(Protocol):
+    def write(self, data: bytes) -> None: ...
+
+    def end(self, trailers: Headers) -> None: ...
+
+    async def flush(self) -> None:
+        """Send what was written, and wait while the receiver is too far behind."""
+
+
+class Exchange(Protocol):
+    """The client's side."""
+
+    head: RequestHead
+    body: Body
+    responded: bool
+
+    async def send_interim(self, response: Response) -> None: ...
+
+    def respond(self, response: Response, body: Body) -> Sink: ...
+
+    def switch_protocols(self, response: Response) -> tuple[Body, Sink]:
+        """Send a 101, and give the two directions of what follows."""
+
+    def abort(self) -> None:
+        """End the exchange so that the client sees an error."""
+
+
+class Call(Protocol):
+    """The server's side."""
+
+    address: str | None
+    reused: bool
+    heard: bool  # the server has sent something
+
+    async def start(self, request: Request, body: Body, silence: float) -> Sink:
+        """Nothing is sent before this, not even a TLS handshake."""
+
+    async def response(self) -> tuple[Response, Body]:
+        """The next response, which may be an interim one."""
+
+    def switched_sink(self) -> Sink:
+        """The way to the server after a 101."""
+
+    def release(self, *, complete: bool) -> None: ...
+
+
+class WholeBody:
+    """A body that is already in memory."""
+
+    done = False
+
+    def __init__(self, data: bytes = b"", *, sized: bool = True) -> None:
+        self.sized = sized
+        self.done = sized and not data
+        self.trailers: Headers = []
+        self._data = data
+
+    def take(self) -> bytes:
+        data, self._data, self.done = self._data, b"", True
+        return data
+
+    async def wait(self) -> None:
+        return

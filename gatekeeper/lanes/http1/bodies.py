@@ -1,0 +1,133 @@
+"""Heads and bodies on a stream."""
+
+from collections.abc import Callable
+
+from gatekeeper import limits
+from gatekeeper.lanes.http1.chunks import ChunkDecoder
+from gatekeeper.lanes.http1.heads import HEAD_END, BadMessage, field_lines
+from gatekeeper.lanes.stream import Stream
+from gatekeeper.policy.model import Headers
+
+
+async def read_head(
+    stream: Stream, deadline: float | None = None, plausible: Callable[[bytes], bool] | None = None
+) -> bytes | None:
+    """The bytes up to and including the blank line. None if the stream ends before they begin."""
+    data = b""
+    while await stream.wait(deadline):
+        searched = max(0, len(data) - 2)
+        data = data + stream.take() if data else stream.take().lstrip(b"\r\n")
+        if end := HEAD_END.search(data, searched, limits.HTTP_HEAD_BYTES):
+            stream.put_back(data[end.end() :])
+            return data[: end.end()]
+        if len(data) >= limits.HTTP_HEAD_BYTES:
+            raise BadMessage(f"its head is larger than {limits.HTTP_HEAD_BYTES} bytes")
+        if plausible is not None and searched < 1024 and not plausible(data):
+            raise BadMessage("it is neither HTTP nor TLS; another protocol needs a rule with `protocol: tcp`")
+    if data:
+        raise BadMessage("the connection was closed in the middle of its head")
+    return None
+
+
+class _StreamBody:
+    sized = False
+    done = False
+
+    def __init__(self, stream: Stream) -> None:
+        self.trailers: Headers = []
+        self._stream = stream
+
+    async def wait(self) -> None:
+        if not await self._stream.wait():
+            raise self._stream.fault("the connection was closed in the middle of a body")
+
+
+class SizedBody(_StreamBody):
+    sized = True
+
+    def __init__(self, stream: Stream, length: int) -> None:
+        super().__init__(stream)
+        self._remaining = length
+        self.done = not length
+
+    def take(self) -> bytes:
+        if self.done:
+            return b""
+        data = self._stream.take()
+        if len(data) > self._remaining:
+            self._stream.put_back(data[self._remaining :])
+            data = data[: self._remaining]
+        self._remaining -= len(data)
+        self.done = not self._remaining
+        return data
+
+
+class ChunkedBody(_StreamBody):
+    def __init__(self, stream: Stream) -> None:
+        super().__init__(stream)
+        self._decoder = ChunkDecoder()
+
+    def take(self) -> bytes:
+        if self.done:
+            return b""
+        try:
+            data = self._decoder.feed(self._stream.take())
+        except BadMessage as error:
+            raise self._stream.fault(str(error)) from None
+        if self._decoder.done:
+            self.done, self.trailers = True, self._decoder.trailers
+            self._stream.put_back(self._decoder.surplus)
+        return data
+
+
+class UntilClose(_StreamBody):
+    """A body that ends with its connection, or one direction of a WebSocket."""
+
+    @property
+    def truncated(self) -> bool:
+        return self._stream.truncated
+
+    def take(self) -> bytes:
+        return self._stream.take()
+
+    async def wait(self) -> None:
+        self.done = not await self._stream.wait()
+
+
+class PlainSink:
+    def __init__(self, stream: Stream) -> None:
+        self.ended = False
+        self._stream = stream
+
+    def write(self, data: bytes) -> None:
+        self._stream.write(data)
+
+    def end(self, trailers: Headers) -> None:
+        self.ended = True
+
+    async def flush(self) -> None:
+        await self._stream.flush()
+
+
+class ChunkedSink(PlainSink):
+    def write(self, data: bytes) -> None:
+        if data:
+            self._stream.write(b"%x\r\n%b\r\n" % (len(data), data))
+
+    def end(self, trailers: Headers) -> None:
+        self.ended = True
+        self._stream.write(b"0\r\n%b\r\n" % field_lines(trailers))
+
+
+class NoBodySink(PlainSink):
+    """For the answer to HEAD."""
+
+    def write(self, data: bytes) -> None:
+        return
+
+
+class SwitchedSink(PlainSink):
+    """One direction of a WebSocket."""
+
+    def end(self, trailers: Headers) -> None:
+        self._stream.finish_writing()

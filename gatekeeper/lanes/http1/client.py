@@ -1,0 +1,84 @@
+"""One request to a server."""
+
+import ssl
+from collections.abc import Callable
+
+from gatekeeper.ipc.wire import UpstreamFailed
+from gatekeeper.lanes.exchange import Body, Response, Sink
+from gatekeeper.lanes.http1 import bodies, heads
+from gatekeeper.lanes.stream import Stream
+from gatekeeper.policy.model import Request
+
+_USUALLY_BODILESS = frozenset({"GET", "HEAD", "OPTIONS", "DELETE", "TRACE"})
+
+
+class Http1Call:
+    """`when_idle` gets the connection back if it can carry another request."""
+
+    def __init__(
+        self,
+        stream: Stream,
+        address: str | None,
+        when_idle: Callable[[], None],
+        *,
+        reused: bool = False,
+        tls: ssl.SSLContext | None = None,
+    ) -> None:
+        self.address = address
+        self.reused = reused
+        self.heard = False
+        self._stream = stream
+        self._when_idle = when_idle
+        self._tls = tls
+        self._keep_alive = True
+        self._method = ""
+
+    async def start(self, request: Request, body: Body, silence: float) -> Sink:
+        stream = self._stream
+        stream.silence = silence
+        if self._tls is not None:
+            await stream.start_tls(self._tls, request.host)
+        self._method = request.method
+        extra = b"" if body.sized else b"Transfer-Encoding: chunked\r\n"
+        if request.upgrade is not None:
+            # A server may switch even though it does not say so, so the connection is not used again.
+            self._keep_alive = False
+            extra += b"Connection: Upgrade\r\nUpgrade: websocket\r\n"
+        elif not body.done and request.method in _USUALLY_BODILESS:
+            # A server that ignores this body would read it as the next request.
+            self._keep_alive = False
+            extra += b"Connection: close\r\n"
+        stream.write(heads.request_bytes(request, extra))
+        return bodies.PlainSink(stream) if body.sized else bodies.ChunkedSink(stream)
+
+    async def response(self) -> tuple[Response, Body]:
+        stream = self._stream
+        try:
+            if not await stream.wait():
+                raise UpstreamFailed("the server closed the connection without answering")
+            self.heard = True
+            response, framing = heads.parse_response(await bodies.read_head(stream) or b"")
+        except heads.BadMessage as error:
+            raise UpstreamFailed(f"the server's response is malformed: {error}") from None
+        status = response.status
+        if status >= 200 and not framing.keep_alive:
+            self._keep_alive = False
+        if status != 101 and (status < 200 or status in (204, 304) or self._method == "HEAD"):
+            return response, bodies.SizedBody(stream, 0)
+        if status != 101 and framing.chunked:
+            return response, bodies.ChunkedBody(stream)
+        if status != 101 and framing.length is not None:
+            return response, bodies.SizedBody(stream, framing.length)
+        self._keep_alive = False
+        return response, bodies.UntilClose(stream)
+
+    def switched_sink(self) -> Sink:
+        return bodies.SwitchedSink(self._stream)
+
+    def release(self, *, complete: bool) -> None:
+        if not complete:
+            self._stream.abort()
+        elif self._keep_alive and self._stream.idle:
+            self._when_idle()
+        else:
+            self._stream.close()

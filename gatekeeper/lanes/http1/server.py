@@ -1,0 +1,121 @@
+"""A client's connection: one request after another, each handed to the relay."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from gatekeeper import limits
+from gatekeeper.lanes import replies
+from gatekeeper.lanes.exchange import Body, Exchange, RequestHead, Response, Sink
+from gatekeeper.lanes.http1 import bodies, heads
+from gatekeeper.lanes.stream import ClientFailed, Stream
+from gatekeeper.policy.model import Verdict, refusal
+
+
+class Http1Exchange:
+    def __init__(self, stream: Stream, head: RequestHead, framing: heads.Framing, *, can_reset: bool) -> None:
+        self.head = head
+        self.body: Body = (
+            bodies.ChunkedBody(stream) if framing.chunked else bodies.SizedBody(stream, framing.length or 0)
+        )
+        self.responded = False
+        self.keep_alive = framing.keep_alive
+        self._stream = stream
+        self._http10 = framing.http10
+        self._can_reset = can_reset
+        self._sink: bodies.PlainSink | None = None
+        self._source: Body | None = None
+
+    @property
+    def reusable(self) -> bool:
+        return self.keep_alive and self.body.done and self._sink is not None and self._sink.ended
+
+    @property
+    def truncated(self) -> bool:
+        """The server ended its body by dropping TLS. The client sees the same, and judges for itself."""
+        return isinstance(self._source, bodies.UntilClose) and self._source.truncated
+
+    async def send_interim(self, response: Response) -> None:
+        if not self._http10:
+            self._stream.write(heads.response_bytes(response))
+            await self._stream.flush()
+
+    def respond(self, response: Response, body: Body) -> Sink:
+        self.responded = True
+        stream, extra = self._stream, b""
+        if response.status >= 300 and not self.body.done:
+            self.keep_alive = False
+        if self.head.method == "HEAD" or response.status in (204, 304):
+            self._sink = bodies.NoBodySink(stream)
+        elif body.sized:
+            self._sink = bodies.PlainSink(stream)
+        elif self._http10 or (self._can_reset and isinstance(body, bodies.UntilClose)):
+            self._sink, self._source, self.keep_alive = bodies.PlainSink(stream), body, False
+        else:
+            self._sink, extra = bodies.ChunkedSink(stream), b"Transfer-Encoding: chunked\r\n"
+        if not self.keep_alive:
+            extra += b"Connection: close\r\n"
+        elif self._http10:
+            extra += b"Connection: keep-alive\r\n"
+        stream.write(heads.response_bytes(response, extra))
+        return self._sink
+
+    def switch_protocols(self, response: Response) -> tuple[Body, Sink]:
+        self.responded, self.keep_alive = True, False
+        self._stream.write(heads.response_bytes(response, b"Connection: Upgrade\r\nUpgrade: websocket\r\n"))
+        return bodies.UntilClose(self._stream), bodies.SwitchedSink(self._stream)
+
+    def abort(self) -> None:
+        self.keep_alive = False
+        self._stream.abort()
+
+
+async def serve(
+    stream: Stream,
+    handle: Callable[[Exchange], Awaitable[None]],
+    on_malformed: Callable[[Verdict], None],
+    *,
+    can_reset: bool = True,
+) -> None:
+    """Serve until the connection is over, and close it.
+
+    A Unix socket has no reset (`can_reset`), so on one only chunks can show that a body was cut short.
+    """
+    clock = asyncio.get_running_loop().time
+    try:
+        while True:
+            try:
+                data = await bodies.read_head(stream, clock() + limits.KEEP_ALIVE_SECONDS, heads.could_begin_request)
+                if data is None:
+                    break
+                exchange = Http1Exchange(stream, *heads.parse_request(data), can_reset=can_reset)
+            except heads.BadMessage as error:
+                verdict = refusal(f"the request was not understood: {error}", "Send a well-formed request.")
+                on_malformed(verdict)
+                response, body = replies.refusal_response(verdict, None, 400)
+                stream.write(heads.response_bytes(response, b"Connection: close\r\n") + body)
+                await _discard_input(stream)
+                break
+            await handle(exchange)
+            if not exchange.reusable:
+                if exchange.truncated:
+                    stream.close(notify=False)
+                elif not exchange.body.done or stream.buffered:
+                    await _discard_input(stream)
+                break
+            if stream.buffered:
+                await asyncio.sleep(0)  # a pipelining client must not keep the process to itself
+    except ClientFailed:
+        pass
+    except BaseException:
+        stream.abort()
+        raise
+    stream.close()
+
+
+async def _discard_input(stream: Stream) -> None:
+    """Closing with unread input would reset the connection, and the client would lose the response."""
+    stream.finish_writing()
+    deadline = asyncio.get_running_loop().time() + limits.DISCARD_SECONDS
+    discarded = 0
+    while discarded < limits.DISCARDED_BODY_BYTES and await stream.wait(deadline):
+        discarded += len(stream.take())

@@ -1,0 +1,292 @@
+"""A connection with bounded buffers, timeouts and optional TLS.
+
+TLS is done here, over memory buffers, because asyncio's transport cannot start from a ClientHello that
+has been read already, and closes both directions when the peer closes one.
+"""
+
+import asyncio
+import socket
+import ssl
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, cast
+
+from gatekeeper import limits
+
+_NO_LINGER = struct.pack("ii", 1, 0)
+
+
+class ClientFailed(Exception):
+    """The sandbox's end of a connection broke off, stalled or spoke nonsense."""
+
+    def __init__(self, reason: str, *, timed_out: bool = False) -> None:
+        super().__init__(reason)
+        self.timed_out = timed_out
+
+
+def reset_on_close(sock: Any) -> None:
+    with suppress(OSError):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
+
+
+class Stream(asyncio.Protocol):
+    """`fault` makes the exception for anything that is this peer's doing."""
+
+    _transport: asyncio.Transport
+
+    def __init__(self, fault: Callable[..., Exception]) -> None:
+        self.fault = fault
+        self.buffered = 0
+        self.ended = False  # nothing more will arrive
+        self.truncated = False  # TLS ended without close_notify
+        self.silence = limits.SILENCE_SECONDS
+        self._loop = asyncio.get_running_loop()
+        self._received: list[bytes] = []
+        self._unsent: list[bytes] = []
+        self._failure: str | None = None
+        self._tls: ssl.SSLObject | None = None
+        self._reading_paused = self._writing_paused = self._closed = False
+        self._reader: asyncio.Future[None] | None = None
+        self._writer: asyncio.Future[None] | None = None
+        self._last_active = self._loop.time()
+        self._deadline: float | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = 0.0
+
+    @staticmethod
+    async def over(sock: socket.socket, fault: Callable[..., Exception], first: bytes = b"") -> "Stream":
+        """Take over a connected socket, and the bytes already read from it."""
+        stream = Stream(fault)
+        stream.put_back(first)
+        await asyncio.get_running_loop().connect_accepted_socket(lambda: stream, sock)
+        return stream
+
+    @property
+    def idle(self) -> bool:
+        """Open, with nothing waiting to be read."""
+        return not (self.ended or self.buffered or self._closed)
+
+    @property
+    def protocol(self) -> str | None:
+        return self._tls.selected_alpn_protocol() if self._tls else None
+
+    def take(self) -> bytes:
+        """Everything that has arrived, which may be nothing."""
+        data = b"".join(self._received)
+        self._received.clear()
+        self.buffered = 0
+        return data
+
+    def put_back(self, data: bytes) -> None:
+        if data:
+            self._received.insert(0, data)
+            self.buffered += len(data)
+
+    async def wait(self, deadline: float | None = None) -> bool:
+        """Wait until there is something to take. False at a clean end."""
+        while not self.buffered:
+            if self.ended:
+                if self._failure:
+                    raise self.fault(self._failure)
+                return False
+            if self._reading_paused:
+                self._reading_paused = False
+                self._transport.resume_reading()
+            self._deadline = deadline
+            self._watch_clock()
+            self._reader = self._loop.create_future()
+            try:
+                await self._reader
+            finally:
+                self._reader = self._deadline = None
+        return True
+
+    def write(self, data: bytes) -> None:
+        """Queue bytes for the next `send` or `flush`."""
+        if data:
+            self._unsent.append(data)
+
+    def send(self) -> None:
+        """Hand over what is queued, without waiting for room."""
+        if self._closed:
+            raise self.fault(self._failure or "the connection was closed")
+        if not self._unsent:
+            return
+        data = b"".join(self._unsent)
+        self._unsent.clear()
+        if self._tls is not None:
+            try:
+                self._tls.write(data)
+            except ssl.SSLError as error:
+                raise self.fault(_describe(error)) from None
+            data = self._ciphertext_out.read()
+        self._last_active = self._loop.time()
+        self._transport.write(data)
+
+    async def flush(self) -> None:
+        """Send, and wait while the peer is too far behind."""
+        self.send()
+        while self._writing_paused:
+            if self._writer is None:
+                self._writer = self._loop.create_future()
+            self._watch_clock()
+            await asyncio.shield(self._writer)
+            self.send()
+
+    async def start_tls(self, context: ssl.SSLContext, server_name: str | None = None) -> None:
+        """Shake hands: as a client if given a name to verify, else as a server."""
+        self._ciphertext_in, self._ciphertext_out = ssl.MemoryBIO(), ssl.MemoryBIO()
+        tls = context.wrap_bio(self._ciphertext_in, self._ciphertext_out, server_name is None, server_name)
+        deadline = self._loop.time() + limits.HANDSHAKE_SECONDS
+        while True:
+            self._ciphertext_in.write(self.take())
+            try:
+                tls.do_handshake()
+                break
+            except ssl.SSLWantReadError:
+                pass
+            except ssl.SSLError as error:
+                raise self.fault(_describe(error)) from None
+            finally:
+                self._send_ciphertext()
+            if not await self.wait(deadline):
+                raise self.fault("the connection was closed during the TLS handshake")
+        self._tls = tls
+        was_ended, self.ended = self.ended, False
+        self.data_received(b"")
+        if was_ended:
+            self.eof_received()
+
+    def finish_writing(self) -> None:
+        """Tell the peer that nothing more is coming, and go on reading."""
+        if self._closed:
+            return
+        self.send()
+        if self._tls is not None:
+            unread = self._ciphertext_in.read()  # `unwrap` would take application data for an error
+            with suppress(ssl.SSLError):
+                self._tls.unwrap()
+            self._ciphertext_in.write(unread)
+            self._send_ciphertext()
+        with suppress(OSError):
+            self._transport.write_eof()
+
+    def close(self, *, notify: bool = True) -> None:
+        """Close once what was sent has left. Without `notify`, TLS ends with no close_notify."""
+        if self._closed:
+            return
+        if self._tls is not None and notify:
+            with suppress(ssl.SSLError):
+                self._tls.unwrap()
+            self._send_ciphertext()
+        self._closed = True
+        self._transport.close()
+        self._watch_clock()  # a peer that never reads must not hold the descriptor
+
+    def abort(self) -> None:
+        """Close so that the peer sees an error."""
+        if not self._transport.is_closing():
+            reset_on_close(self._transport.get_extra_info("socket"))
+        self._closed = True
+        self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        if self.ended:
+            return
+        self._last_active = self._loop.time()
+        if self._tls is None:
+            self._received.append(data)
+            self.buffered += len(data)
+        else:
+            self._decrypt(self._tls, data)
+        if self.buffered >= limits.STREAM_BUFFER_BYTES and not self._reading_paused and not self._closed:
+            self._reading_paused = True
+            self._transport.pause_reading()
+        self._wake_reader()
+
+    def eof_received(self) -> bool:
+        self.truncated = self._tls is not None and not self.ended
+        self.ended = True
+        self._wake_reader()
+        return True
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if not self.ended:
+            self._failure = f"the connection broke: {getattr(error, 'strerror', None) or 'closed'}"
+        self.ended = self._closed = True
+        if self._timer is not None:
+            self._timer.cancel()
+        self._wake_reader()
+        self.resume_writing()
+
+    def pause_writing(self) -> None:
+        self._writing_paused = True
+
+    def resume_writing(self) -> None:
+        self._writing_paused = False
+        self._last_active = self._loop.time()
+        if self._writer is not None:
+            self._writer.set_result(None)
+            self._writer = None
+
+    def _decrypt(self, tls: ssl.SSLObject, data: bytes) -> None:
+        ciphertext = self._ciphertext_in
+        ciphertext.write(data)
+        try:
+            while ciphertext.pending:
+                plaintext = tls.read(1 << 14)  # one whole record
+                if not plaintext:
+                    self.ended = True
+                    break
+                self._received.append(plaintext)
+                self.buffered += len(plaintext)
+        except ssl.SSLWantReadError:
+            pass
+        except ssl.SSLZeroReturnError:
+            self.ended = True
+        except ssl.SSLError as error:
+            self._failure, self.ended = _describe(error), True
+
+    def _send_ciphertext(self) -> None:
+        if self._ciphertext_out.pending and not self._closed:
+            with suppress(RuntimeError):  # the sending side has been shut already
+                self._transport.write(self._ciphertext_out.read())
+
+    def _wake_reader(self) -> None:
+        if self._reader is not None and not self._reader.done():
+            self._reader.set_result(None)
+
+    def _due(self) -> float:
+        if self._closed:
+            return self._last_active + limits.KEEP_ALIVE_SECONDS
+        return self._deadline or self._last_active + self.silence
+
+    def _watch_clock(self) -> None:
+        # One timer is reused across waits; when it fires it works out whether anything is overdue.
+        due = self._due()
+        if self._timer is None or due < self._timer_at:
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer, self._timer_at = self._loop.call_at(due + 0.005, self._check_clock), due
+
+    def _check_clock(self) -> None:
+        self._timer = None
+        if self._reader is None and self._writer is None and not self._closed:
+            return
+        if self._loop.time() < self._due():
+            self._watch_clock()
+        elif self._reader is not None and not self._reader.done():
+            self._reader.set_exception(self.fault("nothing arrived in time", timed_out=True))
+        else:
+            self._failure, self.ended = "it stopped reading", True
+            self.abort()
+
+
+def _describe(error: ssl.SSLError) -> str:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"its certificate was not accepted: {error.verify_message}"
+    return f"TLS failed: {(getattr(error, 'reason', None) or 'unknown error').lower().replace('_', ' ')}"

@@ -1,0 +1,115 @@
+"""Streaming one request to a server and its response back, both at once."""
+
+import asyncio
+from collections.abc import Callable
+
+from gatekeeper import limits
+from gatekeeper.ipc.wire import UpstreamFailed
+from gatekeeper.lanes.exchange import Body, Call, Exchange, Response, Sink
+from gatekeeper.policy.model import Request
+from gatekeeper.records.recorder import Crossing
+
+CONTINUE = Response(100, b"Continue", [])
+
+type Screen = Callable[[Response, Body], tuple[Response, Body]]
+
+
+class Transfer:
+    def __init__(self, exchange: Exchange, call: Call, crossing: Crossing, screen: Screen | None = None) -> None:
+        self._exchange = exchange
+        self._call = call
+        self._crossing = crossing
+        self._screen = screen
+
+    async def run(self, request: Request, body: Body, silence: float, *, invite_body: bool) -> None:
+        """`invite_body`: answer the client's `Expect: 100-continue` here."""
+        complete = False
+        try:
+            sink = await self._call.start(request, body, silence)
+            if invite_body and not body.done:
+                await self._exchange.send_interim(CONTINUE)
+            first = body.take()
+            self._crossing.bytes_sent += len(first)
+            sink.write(first)
+            if body.done and len(first) < limits.STREAM_BUFFER_BYTES:
+                sink.end([])
+                await sink.flush()
+                await self._download(request)
+                complete = True
+            else:
+                complete = await self._both_ways(request, body, sink)
+        finally:
+            self._call.release(complete=complete)
+
+    async def _both_ways(self, request: Request, body: Body, sink: Sink) -> bool:
+        upload = asyncio.create_task(self._upload(body, sink))
+        download = asyncio.create_task(self._download(request))
+        try:
+            await asyncio.wait((upload, download), return_when=asyncio.FIRST_COMPLETED)
+            if upload.done():
+                upload.result()  # a client that broke off ends both
+            await download
+            # After a refusal, such as a 413, the server does not want the rest.
+            return await upload if upload.done() or (self._crossing.status or 0) < 300 else False
+        finally:
+            await _cancel(upload, download)
+
+    async def _upload(self, body: Body, sink: Sink) -> bool:
+        """False if the server stopped listening. It may have answered first."""
+        try:
+            while not body.done:
+                await sink.flush()
+                await body.wait()
+                data = body.take()
+                self._crossing.bytes_sent += len(data)
+                sink.write(data)
+            sink.end([])  # a request's trailers come after the verdict, so they are not passed on
+            await sink.flush()
+        except UpstreamFailed:
+            return False
+        return True
+
+    async def _download(self, request: Request) -> None:
+        for _ in range(limits.INTERIM_RESPONSES):
+            response, body = await self._call.response()
+            if self._screen is not None:
+                response, body = self._screen(response, body)
+            if response.status >= 200 or response.status == 101:
+                break
+            await self._exchange.send_interim(response)
+        else:
+            raise UpstreamFailed("the server sent too many interim responses")
+        self._crossing.status = response.status
+        if response.status != 101:
+            await self._pass_on(body, self._exchange.respond(response, body))
+            return
+        if request.upgrade is None:
+            raise UpstreamFailed("the server switched protocols without being asked")
+        from_client, to_client = self._exchange.switch_protocols(response)
+        upload = asyncio.create_task(self._upload(from_client, self._call.switched_sink()))
+        download = asyncio.create_task(self._pass_on(body, to_client))
+        try:
+            await asyncio.wait((upload, download), return_when=asyncio.FIRST_COMPLETED)
+            if upload.done():
+                upload.result()
+            await download
+        finally:
+            await _cancel(upload, download)
+
+    async def _pass_on(self, body: Body, sink: Sink) -> None:
+        while True:
+            data = body.take()
+            self._crossing.bytes_received += len(data)
+            sink.write(data)
+            if body.done:
+                break
+            await sink.flush()
+            await body.wait()
+        sink.end(body.trailers)
+        await sink.flush()
+
+
+async def _cancel(*tasks: asyncio.Task[object]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,0 +1,123 @@
+"""Moving bytes between two sockets inside the kernel, with `splice`.
+
+One pipe serves every tunnel in the process, and is empty between callbacks. What a slow receiver will
+not take is read out of it and kept, and that direction stops reading until the receiver has caught up.
+"""
+
+import asyncio
+import fcntl
+import os
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+
+from gatekeeper import limits
+from gatekeeper.lanes.stream import reset_on_close
+from gatekeeper.records.recorder import Crossing
+
+
+@cache
+def _pipe() -> tuple[int, int]:
+    reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    with suppress(OSError):  # over the user's quota of pipe memory: the default size works too
+        fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, limits.STREAM_BUFFER_BYTES)
+    return reader, writer
+
+
+class _Direction:
+    def __init__(self, source: socket.socket, sink: socket.socket, first: bytes, stopped: Callable[[], None]) -> None:
+        self.moved = len(first)
+        self.done = False
+        self.error: OSError | None = None
+        self._loop = asyncio.get_running_loop()
+        self._source, self._sink = source, sink
+        self._unsent = memoryview(first)
+        self._stopped = stopped
+
+    def start(self) -> None:
+        if self._unsent:
+            self._send_kept()
+        else:
+            self._loop.add_reader(self._source.fileno(), self._splice)
+
+    def stop(self, error: OSError | None = None) -> None:
+        self.done = True
+        self.error = self.error or error
+        self._loop.remove_reader(self._source.fileno())
+        self._loop.remove_writer(self._sink.fileno())
+        self._stopped()
+
+    def _splice(self) -> None:
+        try:
+            reader, writer = _pipe()
+            size = os.splice(self._source.fileno(), writer, limits.STREAM_BUFFER_BYTES, flags=os.SPLICE_F_NONBLOCK)
+            if size == 0:
+                self._sink.shutdown(socket.SHUT_WR)
+                return self.stop()
+        except BlockingIOError:
+            return None
+        except OSError as error:
+            return self.stop(error)
+        self.moved += size
+        try:
+            size -= os.splice(reader, self._sink.fileno(), size, flags=os.SPLICE_F_NONBLOCK)
+        except BlockingIOError:
+            pass
+        except OSError as error:
+            self.stop(error)
+        finally:
+            kept = os.read(reader, size) if size else b""  # always, or the next tunnel would get these bytes
+        if kept and not self.done:
+            self._unsent = memoryview(kept)
+            self._loop.remove_reader(self._source.fileno())
+            self._loop.add_writer(self._sink.fileno(), self._send_kept)
+        return None
+
+    def _send_kept(self) -> None:
+        try:
+            self._unsent = self._unsent[self._sink.send(self._unsent) :]
+        except BlockingIOError:
+            pass
+        except OSError as error:
+            self.stop(error)
+            return
+        if self._unsent:
+            self._loop.add_writer(self._sink.fileno(), self._send_kept)
+        else:
+            self._unsent = memoryview(b"")
+            self._loop.remove_writer(self._sink.fileno())
+            self._loop.add_reader(self._source.fileno(), self._splice)
+
+
+async def tunnel(
+    client: socket.socket, server: socket.socket, first: bytes, crossing: Crossing, silence: float
+) -> None:
+    """Relay until both sides have finished, starting with the bytes already read from the client."""
+    changed = asyncio.Event()
+    up, down = _Direction(client, server, first, changed.set), _Direction(server, client, b"", changed.set)
+    clean = False
+    try:
+        up.start()
+        down.start()
+        while not (up.done and down.done) and not down.error:
+            before = up.moved + down.moved
+            changed.clear()
+            try:
+                # After the server stops taking bytes, what it said first must still reach the client.
+                await asyncio.wait_for(changed.wait(), limits.DRAIN_SECONDS if up.error else silence)
+            except TimeoutError:
+                if up.moved + down.moved == before:
+                    break
+        clean = up.done and down.done and not up.error and not down.error
+        if error := up.error or down.error:
+            crossing.error = f"the connection broke: {error.strerror}"
+        elif not clean:
+            crossing.error = "the tunnel was silent for too long"
+    finally:
+        up.stop()
+        down.stop()
+        crossing.bytes_sent, crossing.bytes_received = up.moved, down.moved
+        if not clean:  # an abort must not look like an end
+            reset_on_close(client)
+            reset_on_close(server)

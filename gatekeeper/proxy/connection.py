@@ -1,0 +1,148 @@
+"""Choosing the lane for a connection from a sandbox."""
+
+import asyncio
+import socket
+import time
+from contextlib import suppress
+from functools import partial
+
+from gatekeeper import limits
+from gatekeeper.errors import GatekeeperError
+from gatekeeper.ipc.wire import UpstreamFailed
+from gatekeeper.lanes import hello
+from gatekeeper.lanes.agreement import check_server_name
+from gatekeeper.lanes.exchange import Origin
+from gatekeeper.lanes.http1 import heads, server
+from gatekeeper.lanes.stream import ClientFailed, Stream, reset_on_close
+from gatekeeper.lanes.tunnel import tunnel
+from gatekeeper.policy.model import Refused, Scheme, Severity, refusal
+from gatekeeper.policy.names import INTERNAL_NAME
+from gatekeeper.policy.site import Site
+from gatekeeper.proxy.leaves import PROTOCOLS, Leaves
+from gatekeeper.proxy.relay import ProxyRelay
+from gatekeeper.records.recorder import Crossing
+from gatekeeper.tasks import until_readable
+
+
+class Connection:
+    def __init__(self, sock: socket.socket, site: Site, relay: ProxyRelay, leaves: Leaves) -> None:
+        self._sock = sock
+        self._site = site
+        self._relay = relay
+        self._leaves = leaves
+        self._crossing = Crossing("tcp", site.host, site.port)
+
+    async def serve(self) -> None:
+        crossing, recorder = self._crossing, self._relay.recorder
+        try:
+            await self._choose_lane()
+        except Refused as refused:
+            crossing.address = refused.address
+            recorder.refused(crossing, refused.verdict)
+            self._turn_away(hello.ACCESS_DENIED_ALERT)
+        except (UpstreamFailed, GatekeeperError) as error:
+            crossing.error = str(error)
+            recorder.failed(crossing)
+            self._turn_away(hello.INTERNAL_ERROR_ALERT)
+        finally:
+            recorder.finished(crossing)
+
+    async def _choose_lane(self) -> None:
+        site = self._site
+        if site.raw and not site.barred:
+            await self._tunnel(b"")
+            return
+        barred = None if site.host == INTERNAL_NAME else site.barred
+        patience = limits.BARRED_WAIT_SECONDS if barred else limits.HANDSHAKE_SECONDS
+        first = await self._receive(asyncio.get_running_loop().time() + patience)
+        if first and first[0] == hello.HANDSHAKE_RECORD:
+            self._crossing.kind = "tls"
+            await self._serve_tls(first)
+        elif barred and not (first and heads.could_begin_request(first)):
+            raise Refused(barred)
+        elif first:
+            await self._serve_http(await Stream.over(self._sock, ClientFailed, first), "http")
+        elif first is None:
+            advice = "If the server speaks first, the rule needs `protocol: tcp`."
+            raise Refused(refusal("the client sent nothing", advice, "low"))
+
+    async def _serve_tls(self, first: bytes) -> None:
+        site, reader = self._site, hello.HelloReader()
+        if site.host == INTERNAL_NAME:
+            raise Refused(refusal(f"{INTERNAL_NAME} speaks plain HTTP", f"Use http://{INTERNAL_NAME}/.", "low"))
+        if site.barred:
+            raise Refused(site.barred)
+        deadline = asyncio.get_running_loop().time() + limits.HANDSHAKE_SECONDS
+        try:
+            client_hello = reader.feed(first)
+            while client_hello is None:
+                if not (data := await self._receive(deadline)):
+                    raise hello.BadHello("it was never finished")
+                client_hello = reader.feed(data)
+        except hello.BadHello as error:
+            raise Refused(refusal(f"the TLS ClientHello cannot be judged: {error}")) from None
+        check_server_name(client_hello.server_name, site.host)
+        if site.terminated:
+            await self._terminate(client_hello, bytes(reader.received))
+        else:
+            await self._tunnel(bytes(reader.received))
+
+    async def _terminate(self, client_hello: hello.Hello, received: bytes) -> None:
+        site, offered = self._site, client_hello.protocols
+        if offered and not any(name.encode() in offered for name in (*PROTOCOLS, "http/1.0")):
+            wanted = b", ".join(offered[:4]).decode("latin-1")
+            raise Refused(refusal(f"the client offers only {wanted}, and this host's rules need HTTP/1.1"))
+        context = await self._leaves.context(self._relay.judge.sandbox.id, site.host, site.port)
+        stream = await Stream.over(self._sock, ClientFailed, received)
+        try:
+            await stream.start_tls(context)
+        except ClientFailed as error:
+            advice = "A client that pins certificates or keeps its own roots must trust the CA in $SSL_CERT_FILE."
+            severity: Severity = "high" if "alert" in str(error) else "low"
+            verdict = refusal(f"the client gave up the TLS handshake: {error}", advice, severity)
+            self._relay.recorder.refused(self._crossing, verdict)
+            stream.close()
+        except BaseException:
+            stream.abort()
+            raise
+        else:
+            await self._serve_http(stream, "https")
+
+    async def _serve_http(self, stream: Stream, scheme: Scheme) -> None:
+        site, relay = self._site, self._relay
+        handle = partial(relay.handle, origin=Origin(scheme, site.host, site.port))
+        await server.serve(stream, handle, partial(relay.recorder.refused, Crossing("http", site.host, site.port)))
+
+    async def _tunnel(self, first: bytes) -> None:
+        site, relay, crossing = self._site, self._relay, self._crossing
+        verdict = site.judge_connection(time.time())
+        if verdict.decision == "deny":
+            raise Refused(verdict)
+        if verdict.decision == "ask":
+            verdict = await relay.asker.for_connection(verdict, crossing, site.port)
+        dialled = await relay.upstreams.dial(site.host, site.port, verdict, crossing)
+        with dialled.socket.into_socket() as upstream:
+            relay.recorder.allowed(crossing, verdict)
+            await tunnel(self._sock, upstream, first, crossing, site.silence(verdict))
+
+    async def _receive(self, deadline: float) -> bytes | None:
+        """Empty at the end of the stream; None at the deadline."""
+        while True:
+            try:
+                return self._sock.recv(65536)
+            except BlockingIOError:
+                pass
+            except OSError:
+                return b""
+            try:
+                async with asyncio.timeout_at(deadline):
+                    await until_readable(self._sock.fileno())
+            except TimeoutError:
+                return None
+
+    def _turn_away(self, alert: bytes) -> None:
+        if self._crossing.kind == "tls":
+            with suppress(OSError):
+                self._sock.send(alert)
+        else:
+            reset_on_close(self._sock)

@@ -1,0 +1,112 @@
+"""A sandbox's resolver, over UDP and TCP. Every answer is made up here; nothing is forwarded."""
+
+import asyncio
+import socket
+from contextlib import suppress
+from typing import Any
+
+from gatekeeper import limits
+from gatekeeper.errors import GatekeeperError
+from gatekeeper.lanes.stream import ClientFailed, Stream
+from gatekeeper.policy.judge import Judge
+from gatekeeper.policy.model import Refused, refusal
+from gatekeeper.policy.names import BadName
+from gatekeeper.proxy import dns
+from gatekeeper.proxy.pool import Pool
+from gatekeeper.records.recorder import Crossing, Recorder
+from gatekeeper.tasks import Tasks
+
+_PKTINFO_SPACE = socket.CMSG_SPACE(12)
+_CACHED_REPLIES = 256
+_CACHED_QUERY_BYTES = 320
+
+
+class Resolver:
+    def __init__(self, udp: socket.socket, judge: Judge, recorder: Recorder, pool: Pool) -> None:
+        self._udp = udp
+        self._judge = judge
+        self._recorder = recorder
+        self._pool = pool
+        self._replies: dict[bytes, bytes] = {}  # to allowed queries; both without their id
+        self._tasks = Tasks()
+        asyncio.get_running_loop().add_reader(udp.fileno(), self._receive)
+
+    async def close(self) -> None:
+        self._receive()
+        asyncio.get_running_loop().remove_reader(self._udp.fileno())
+        await self._tasks.stop(limits.DRAIN_SECONDS)
+        self._udp.close()
+
+    async def serve_tcp(self, sock: socket.socket) -> None:
+        stream = await Stream.over(sock, ClientFailed)
+        clock, data = asyncio.get_running_loop().time, b""
+        try:
+            while await stream.wait(clock() + limits.HANDSHAKE_SECONDS):
+                data += stream.take()
+                while len(data) >= 2 and len(data) >= (end := 2 + int.from_bytes(data[:2])):
+                    query, data = data[2:end], data[end:]
+                    reply = await self._answer(query[: limits.DNS_QUERY_BYTES])
+                    if reply is None:
+                        return
+                    stream.write(len(reply).to_bytes(2) + reply)
+                    await stream.flush()
+                    await asyncio.sleep(0)
+        except ClientFailed:
+            return
+        finally:
+            stream.close()
+
+    def _receive(self) -> None:
+        for _ in range(64):
+            try:
+                packet, ancillary, _, client = self._udp.recvmsg(limits.DNS_QUERY_BYTES, _PKTINFO_SPACE)
+            except OSError:
+                return
+            asked_at = ancillary[0][2][8:12] if ancillary else bytes(4)
+            if cached := self._replies.get(packet[2:]):
+                self._send(packet[:2] + cached, asked_at, client)
+            elif len(self._tasks) < limits.PENDING_QUERIES:
+                self._tasks.start(self._answer_datagram(packet, asked_at, client))
+
+    async def _answer_datagram(self, packet: bytes, asked_at: bytes, client: Any) -> None:
+        if reply := await self._answer(packet):
+            self._send(reply, asked_at, client)
+
+    def _send(self, reply: bytes, source: bytes, client: Any) -> None:
+        """From the address that was asked, or the client would ignore it."""
+        with suppress(OSError):
+            self._udp.sendmsg(
+                [reply], [(socket.IPPROTO_IP, socket.IP_PKTINFO, bytes(4) + source + bytes(4))], 0, client
+            )
+
+    async def _answer(self, packet: bytes) -> bytes | None:
+        try:
+            query = dns.Query(packet)
+        except dns.BadQuery as error:
+            self._recorder.refused(Crossing("dns", "", 53), refusal(f"a packet to port 53 was refused: {error}"))
+            return error.reply
+        try:
+            name = query.name()
+        except BadName as error:
+            self._recorder.refused(Crossing("dns", query.shown_name, 53), refusal(f"the name is malformed: {error}"))
+            return query.no_such_name()
+        try:
+            reply = query.answer(await self._address_of(name))
+        except Refused as refused:
+            self._recorder.refused(Crossing("dns", name, 53), dns.graded(refused.verdict, name, self._judge))
+            return query.no_such_name()
+        except GatekeeperError as error:
+            self._recorder.failed(Crossing("dns", name, 53, error=str(error)))
+            return query.server_failure()
+        if len(self._replies) >= _CACHED_REPLIES:
+            self._replies.clear()
+        if len(packet) <= _CACHED_QUERY_BYTES:
+            self._replies[packet[2:]] = reply[2:]
+        return reply
+
+    async def _address_of(self, name: str) -> str:
+        if name.rpartition(".")[2] == "localhost":  # RFC 6761
+            return "127.0.0.1"
+        if dns.is_reverse(name):
+            raise Refused(refusal("reverse look-ups are not answered", severity="low"))
+        return await self._pool.address_of(name)

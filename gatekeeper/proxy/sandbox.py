@@ -1,0 +1,97 @@
+"""One sandbox in the proxy: its listeners and everything that arrived on them."""
+
+import socket
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+
+from gatekeeper import limits
+from gatekeeper.errors import GatekeeperError
+from gatekeeper.ipc.channel import Peer
+from gatekeeper.ipc.messages import Listeners
+from gatekeeper.ipc.wire import Done
+from gatekeeper.lanes.stream import reset_on_close
+from gatekeeper.lanes.upstreams import Roots, Upstreams
+from gatekeeper.policy.judge import Judge
+from gatekeeper.policy.model import refusal
+from gatekeeper.proxy.connection import Connection
+from gatekeeper.proxy.leaves import Leaves
+from gatekeeper.proxy.pool import Pool
+from gatekeeper.proxy.rejections import Rejections
+from gatekeeper.proxy.relay import ProxyRelay
+from gatekeeper.proxy.resolver import Resolver
+from gatekeeper.records.recorder import Crossing, Recorder
+from gatekeeper.tasks import Acceptor, Tasks
+
+type Service = Callable[[socket.socket], Awaitable[None]]
+
+
+class ProxiedSandbox:
+    def __init__(
+        self,
+        listeners: Listeners,
+        judge: Judge,
+        recorder: Recorder,
+        control: Peer,
+        broker: Peer,
+        roots: Roots,
+        leaves: Leaves,
+    ) -> None:
+        self._judge = judge
+        self._recorder = recorder
+        self._control = control
+        self._leaves = leaves
+        self._pool = Pool(judge, control)
+        self._relay = ProxyRelay(
+            judge, recorder, control, broker, Upstreams(control, judge.sandbox.id, recorder, roots)
+        )
+        self._connections = Tasks()
+        self._resolver = Resolver(listeners.dns_udp.into_socket(), judge, recorder, self._pool)
+        self._rejections = Rejections(listeners.rejections.into_socket(), judge, recorder, self._pool)
+        self._acceptors = [
+            Acceptor(listeners.tcp.into_socket(), partial(self._accepted, self._serve_transparent)),
+            Acceptor(listeners.dns_tcp.into_socket(), partial(self._accepted, self._resolver.serve_tcp)),
+        ]
+
+    async def close(self) -> None:
+        """Deal with what the sandbox sent last, then let go of everything."""
+        for acceptor in self._acceptors:
+            acceptor.accept_waiting()
+            acceptor.close()
+        self._rejections.close()
+        await self._resolver.close()
+        await self._connections.stop(limits.DRAIN_SECONDS)
+        self._relay.close()
+        self._recorder.flush()
+        with suppress(GatekeeperError):
+            await self._control.call(Done(), Done)  # control has now had every notice
+
+    def _accepted(self, service: Service, sock: socket.socket) -> None:
+        if len(self._connections) < limits.CONNECTIONS:
+            self._connections.start(self._serve(service, sock))
+            return
+        address, port = sock.getsockname()
+        reason = f"the sandbox already has {limits.CONNECTIONS} connections open"
+        self._recorder.refused(Crossing("tcp", self._pool.known_name(address) or address, port), refusal(reason))
+        reset_on_close(sock)
+        sock.close()
+
+    @staticmethod
+    async def _serve(service: Service, sock: socket.socket) -> None:
+        with sock:
+            await service(sock)
+
+    async def _serve_transparent(self, sock: socket.socket) -> None:
+        address, port = sock.getsockname()  # a transparent socket keeps the address that the client aimed at
+        try:
+            host = None if address.startswith("127.") else await self._pool.host_at(address)
+        except GatekeeperError as error:
+            self._recorder.failed(Crossing("tcp", address, port, error=str(error)))
+            reset_on_close(sock)
+            return
+        if host is None:
+            verdict = refusal(f"{address} stands for no name that this sandbox has looked up")
+            self._recorder.refused(Crossing("tcp", address, port), verdict)
+            reset_on_close(sock)
+            return
+        await Connection(sock, self._judge.site(host, port), self._relay, self._leaves).serve()
