@@ -1,0 +1,48 @@
+"""The `gatekeeper` command."""
+
+import importlib
+import os
+import sys
+
+import click
+
+from gatekeeper import __version__
+from gatekeeper.errors import GatekeeperError
+from gatekeeper.text import printable
+
+# Each is a module here, with a command of the same name. They are imported on use, for a quick start.
+_COMMANDS = ("run", "serve", "status", "approvals", "log", "rules", "demo")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = getattr(importlib.import_module(f"{__name__}.{cmd_name}"), cmd_name)
+        return command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="gatekeeper")
+@click.option("--state-dir", metavar="DIR", help="The same as after a command.")
+@click.pass_context
+def _gatekeeper(context: click.Context, state_dir: str | None) -> None:
+    """An egress firewall for AI-agent sandboxes."""
+    context.obj = state_dir
+
+
+def main() -> None:
+    if sys.platform != "linux":
+        sys.exit("gatekeeper runs only on Linux")
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:  # a closed standard stream must not be reused
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    try:
+        _gatekeeper(prog_name="gatekeeper")
+    except GatekeeperError as error:
+        for line in str(error).split("\n"):
+            click.echo(f"gatekeeper: {printable(line)}", err=True)
+        sys.exit(error.exit_status)

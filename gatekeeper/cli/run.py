@@ -1,0 +1,116 @@
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import click
+
+from gatekeeper.cli.options import config_option, state_option
+from gatekeeper.config import schema, values
+from gatekeeper.errors import GatekeeperError, UsageError
+from gatekeeper.ipc.client import NoDaemon
+from gatekeeper.ipc.messages import Claims
+from gatekeeper.launcher import bubblewrap
+from gatekeeper.launcher import run as launcher
+from gatekeeper.launcher.private import private_daemon
+from gatekeeper.launcher.spec import WORKSPACE, Account, Mount, Spec
+from gatekeeper.state import SERVE, StateDir
+
+
+class RunFailed(GatekeeperError):
+    """gatekeeper's own failure, told apart from the command's."""
+
+    exit_status = 125
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@config_option(required=False)
+@click.option("--allow", multiple=True, metavar="HOST[:PORT]", help="Allow a host, or *.domain. May be repeated.")
+@click.option("--private", multiple=True, metavar="RANGE", help="Let allowed hosts be in a private range.")
+@click.option("--workspace", type=click.Path(exists=True, file_okay=False, path_type=Path), help="Mount as /workspace.")
+@click.option("--ro", multiple=True, metavar="SRC[:DEST]", help="Mount a path read-only.")
+@click.option("--env", multiple=True, metavar="K[=V]", help="Set a variable, or pass on the caller's.")
+@click.option("--label", multiple=True, metavar="K=V", help="Label the sandbox, for rules and records.")
+@click.option("--principal", metavar="NAME", help="On whose behalf it runs. Default: the user.")
+@click.option("--timeout", metavar="TIME", help="End the command after this long, as in 10m; exit 124.")
+@state_option
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+def run(
+    config_file: Path | None,
+    allow: Sequence[str],
+    private: Sequence[str],
+    workspace: Path | None,
+    ro: Sequence[str],
+    env: Sequence[str],
+    label: Sequence[str],
+    principal: str | None,
+    timeout: str | None,
+    state: StateDir,
+    command: tuple[str, ...],
+) -> None:
+    """Run a command in a fresh sandbox.
+
+    With -c, --allow or --private it starts a daemon of its own. With none of them it joins the
+    one that serves the state directory.
+    """
+    mounts = [Mount(workspace.resolve(), WORKSPACE, writable=True)] if workspace else []
+    spec = Spec(
+        command=command,
+        claims=_claims(principal, label),
+        account=Account.of_caller(),
+        mounts=(*mounts, *map(Mount.read_only, ro)),
+        environment=_environment(env),
+        timeout=None if timeout is None else _checked("--timeout", values.duration, timeout),
+    )
+    config = None
+    if config_file or allow or private:
+        from gatekeeper.config import load  # a joined run need not wait for this import
+
+        config = load.with_flags(load.load(config_file) if config_file else schema.Config(), allow, private)
+    try:
+        bubblewrap.check_requirements()
+        if config is None:
+            sys.exit(launcher.run(spec, state.socket_of(SERVE), state))
+        with private_daemon(config, config_file, state) as socket:
+            sys.exit(launcher.run(spec, socket, state))
+    except UsageError:
+        raise
+    except NoDaemon:
+        raise RunFailed(
+            f"no daemon serves {state.path}. Start one with `gatekeeper serve -c FILE`, "
+            "or give this run its own rules with -c FILE or --allow HOST."
+        ) from None
+    except (GatekeeperError, OSError) as error:
+        raise RunFailed(str(error)) from None
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _checked[T](flag: str, convert: Callable[[str], T], text: str) -> T:
+    try:
+        return convert(text)
+    except ValueError as error:
+        raise UsageError(f"{flag}: {error}") from None
+
+
+def _claims(principal: str | None, labels: Sequence[str]) -> Claims:
+    found: dict[str, str] = {}
+    for label in labels:
+        key, equals, value = label.partition("=")
+        if not equals:
+            raise UsageError(f"--label: expected KEY=VALUE, found '{label}'")
+        if found.setdefault(_checked("--label", values.identifier, key), value) != value:
+            raise UsageError(f"--label: '{key}' is given two values")
+        _checked(f"--label {key}", values.plain_text, value)
+    return Claims(None if principal is None else _checked("--principal", values.plain_text, principal), found)
+
+
+def _environment(settings: Sequence[str]) -> dict[str, str]:
+    found = {}
+    for setting in settings:
+        name, equals, value = setting.partition("=")
+        _checked("--env", values.variable, name)
+        if not equals and name not in os.environ:
+            raise UsageError(f"--env: {name} is not set here; to give it a value, write {name}=VALUE")
+        found[name] = value if equals else os.environ[name]
+    return found

@@ -1,0 +1,18 @@
+from pathlib import Path
+
+import click
+
+from gatekeeper.cli.options import config_option, state_option
+from gatekeeper.config.load import load
+from gatekeeper.state import StateDir
+from gatekeeper.supervisor.children import say
+from gatekeeper.supervisor.daemon import run_daemon
+
+
+@click.command()
+@config_option(required=True)
+@state_option
+def serve(config_file: Path, state: StateDir) -> None:
+    """Run the host's daemon, until SIGTERM or SIGINT."""
+    config = load(config_file)
+    run_daemon(config, config_file, state, lambda _: say(f"ready, with {len(config.rules)} rules, in {state.path}"))

@@ -1,0 +1,32 @@
+import sys
+
+import click
+import msgspec
+
+from gatekeeper.cli.options import json_option, print_json, state_option
+from gatekeeper.errors import GatekeeperError
+from gatekeeper.ipc import messages
+from gatekeeper.ipc.client import Client, NoDaemon
+from gatekeeper.state import SERVE, StateDir
+
+
+@click.command()
+@json_option
+@state_option
+def status(as_json: bool, state: StateDir) -> None:
+    """Say whether the host's daemon is ready. Exits 0 if it is, else 1."""
+    try:
+        with Client(state.socket_of(SERVE)) as client:
+            found = client.call(messages.GetStatus(), messages.Status)
+    except GatekeeperError as error:
+        if as_json:
+            print_json({"ready": False, "processes": []})
+        raise (GatekeeperError(f"no daemon serves {state.path}") if isinstance(error, NoDaemon) else error) from None
+    if as_json:
+        print_json({name: value for name, value in msgspec.to_builtins(found).items() if name != "message"})
+    else:
+        click.echo(f"{'ready' if found.ready else 'not ready'}: gatekeeper {found.version} on {found.node}")
+        click.echo(f"policy      {found.policy}\nsandboxes   {found.sandboxes}")
+        for process in found.processes:
+            click.echo(f"{process.role:<11} pid {process.pid}")
+    sys.exit(0 if found.ready else 1)

@@ -1,0 +1,1 @@
+"""`gatekeeper demo`: the real daemon and real curl, against local servers in a sealed network."""

@@ -1,0 +1,1 @@
+"""A sealed network with real servers in it, for the demo, the tests and the benchmarks."""

@@ -1,0 +1,163 @@
+"""Starting a sandbox whose command waits until it has been attached."""
+
+import fcntl
+import os
+import shutil
+import signal
+import socket
+import struct
+from contextlib import suppress
+from pathlib import Path
+
+from gatekeeper import limits
+from gatekeeper.errors import GatekeeperError
+from gatekeeper.ipc.messages import Provisions
+from gatekeeper.launcher import environment, filesystem
+from gatekeeper.launcher.spec import Spec
+from gatekeeper.linux import namespaces, seccomp
+from gatekeeper.linux.files import Descriptor, sealed_file
+
+# It waits for an explicit word. If the launcher dies first, the read fails and the command never runs.
+_SHIM = """
+echo ready >&3 && read -r word <&3 && [ "$word" = go ] || exit 125
+exec 3>&-
+command -v -- "$1" >/dev/null || [ -e "$1" ] || {
+    printf 'gatekeeper: %s: not found in the sandbox, which sees only /usr, --ro and --workspace\\n' "$1" >&2
+    exit 127
+}
+exec "$@"
+"""
+_SHIM_SOCKET = 3
+
+
+def find_program(name: str, package: str, path: str | None = None) -> str:
+    found = shutil.which(name, path=path)
+    if found is None:
+        raise GatekeeperError(f"the program {name} is missing. Install it: apt install {package}")
+    return found
+
+
+def check_requirements() -> None:
+    find_program("bwrap", "bubblewrap")
+    seccomp.library()
+    namespaces.require_privilege()
+
+
+class Sandbox:
+    """`terminal` is a pseudo-terminal for the command to control, in place of the caller's."""
+
+    def __init__(self, spec: Spec, provisions: Provisions, terminal: int | None) -> None:
+        self._shim, far = socket.socketpair()
+        self._shim.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+        self._status: int | None = None
+        with far:
+            self._pid = _spawn(spec, provisions, terminal, far.fileno())
+        self.process = Descriptor(os.pidfd_open(self._pid))
+
+    def wait_until_ready(self) -> Descriptor:
+        """Gives the sandbox's network namespace."""
+        self._shim.settimeout(limits.START_SECONDS)
+        try:
+            data, ancillary, _, _ = self._shim.recvmsg(16, socket.CMSG_SPACE(12))
+        except OSError:
+            data = b""
+        if not data:
+            raise GatekeeperError("bubblewrap could not make the sandbox; its own message says why")
+        # The kernel reports the sender's pid as this process sees it.
+        self._command_pid: int = struct.unpack("iII", ancillary[0][2])[0]
+        self._command = Descriptor(os.pidfd_open(self._command_pid))
+        return Descriptor(os.open(f"/proc/{self._command_pid}/ns/net", os.O_RDONLY))
+
+    def release(self) -> None:
+        self._shim.sendall(b"go\n")
+        self._shim.close()
+
+    def send_signal(self, number: int, *, to_group: bool) -> None:
+        with suppress(ProcessLookupError):
+            # Through the pidfd first: it fails if the command is gone and its pid could be another's.
+            signal.pidfd_send_signal(self._command.fileno(), 0 if to_group else number)
+            if to_group:
+                os.killpg(self._command_pid, number)
+
+    def stop(self) -> int:
+        """End whatever still runs, and give the exit status as a shell would."""
+        if self._status is None:
+            os.kill(self._pid, signal.SIGKILL)
+            code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+            self._status = code if code >= 0 else 128 - code
+        return self._status
+
+
+def _spawn(spec: Spec, provisions: Provisions, terminal: int | None, shim_socket: int) -> int:
+    contents = {path: text.encode() for path, text in environment.etc_files(spec.account).items()}
+    contents[environment.TRUST_BUNDLE] = provisions.trust_bundle.read_all()
+    passed = [sealed_file(data) for data in (*contents.values(), seccomp.sandbox_program())]
+    numbers = range(_SHIM_SOCKET + 1, _SHIM_SOCKET + len(passed) + 2)
+    *file_numbers, filter_number, options_number = numbers
+
+    options = ["--unshare-net", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"]
+    options += ["--hostname", environment.HOSTNAME, "--die-with-parent", "--seccomp", str(filter_number)]
+    options += filesystem.arguments(spec.mounts, dict(zip(contents, file_numbers, strict=True)), provisions)
+    for name, value in environment.variables(spec, provisions.placeholders).items():
+        options += ["--setenv", name, value]
+    privilege_options, wrappers = _privilege(spec)
+    # In a file, so that the values of --env do not show in a process listing.
+    passed.append(sealed_file(b"".join(os.fsencode(word) + b"\0" for word in options + privilege_options)))
+
+    # A session of its own: the command cannot signal the caller's jobs or type into the caller's terminal.
+    wrappers += [_system_program("setsid"), *(["--ctty"] if terminal is not None else [])]
+    bwrap = find_program("bwrap", "bubblewrap")
+    argv = [
+        bwrap,
+        "--args",
+        str(options_number),
+        "--",
+        *wrappers,
+        "/bin/sh",
+        "-c",
+        _SHIM,
+        "gatekeeper",
+        *spec.command,
+    ]
+
+    wiring = {
+        _SHIM_SOCKET: shim_socket,
+        **{n: file.fileno() for n, file in zip(numbers, passed, strict=True)},
+    }
+    if terminal is not None:
+        wiring |= {standard: terminal for standard in (0, 1, 2) if os.isatty(standard)}
+    # Copied clear of the numbers being assigned, so that no step overwrites a later one's source.
+    copies = {n: Descriptor(fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, numbers.stop)) for n, fd in wiring.items()}
+    _close_inherited_on_exec()
+    return os.posix_spawn(
+        bwrap,
+        argv,
+        {},
+        file_actions=[(os.POSIX_SPAWN_DUP2, copy.fileno(), number) for number, copy in copies.items()],
+        setsid=True,
+        setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # which Python ignores
+    )
+
+
+def _privilege(spec: Spec) -> tuple[list[str], list[str]]:
+    """Bubblewrap's options, and the program that switches user if that is needed."""
+    options, account = ["--cap-drop", "ALL"], spec.account
+    if not namespaces.is_real_root():
+        return [*options, "--unshare-user"], []
+    if account.uid == 0:
+        return options, []
+    for capability in ("CAP_SETUID", "CAP_SETGID", "CAP_SETPCAP"):
+        options += ["--cap-add", capability]
+    switch = [f"--reuid={account.uid}", f"--regid={account.gid}", "--clear-groups"]
+    return options, [_system_program("setpriv"), *switch, "--inh-caps=-all", "--bounding-set=-all", "--"]
+
+
+def _system_program(name: str) -> str:
+    return find_program(name, "util-linux", "/usr/bin:/bin")
+
+
+def _close_inherited_on_exec() -> None:
+    for entry in list(Path("/proc/self/fd").iterdir()):
+        if int(entry.name) > 2:
+            with suppress(OSError):  # the listing's own descriptor
+                os.set_inheritable(int(entry.name), False)

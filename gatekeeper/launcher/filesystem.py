@@ -1,0 +1,85 @@
+"""Bubblewrap's arguments for what a sandbox can see."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePosixPath
+
+from gatekeeper import trust
+from gatekeeper.errors import UsageError
+from gatekeeper.ipc.messages import Provisions
+from gatekeeper.launcher.environment import TRUST_BUNDLE
+from gatekeeper.launcher.spec import HOME, WORKSPACE, Mount
+
+_SYSTEM_FOLDERS = ("usr", "bin", "sbin", "lib", "lib32", "lib64", "libx32")
+# What installed programs need from /etc. Nothing here holds a secret, or says where this host is.
+_ETC_PATTERNS = (
+    "alternatives",
+    "debian_version",
+    "fonts",
+    "java-*",
+    "ld-musl-*.path",
+    "ld.so.c*",
+    "localtime",
+    "mime.types",
+    "os-release",
+    "protocols",
+    "python3*",
+    "services",
+    "ssl/openssl.cnf",
+    "terminfo",
+)
+
+
+def arguments(mounts: Sequence[Mount], files: dict[str, int], provisions: Provisions) -> Iterator[str]:
+    """`files` maps a path inside to a descriptor with its content."""
+    system = []
+    for folder in (Path("/", name) for name in _SYSTEM_FOLDERS):
+        if folder.is_symlink():
+            yield from ("--symlink", str(folder.readlink()), str(folder))
+        elif folder.is_dir():
+            system.append(Mount(folder, PurePosixPath(folder)))
+    etc = (path for pattern in _ETC_PATTERNS for path in sorted(Path("/etc").glob(pattern)) if path.exists())
+    system += (Mount(path.resolve(), PurePosixPath(path)) for path in etc)
+
+    yield from ("--proc", "/proc", "--dev", "/dev", "--chmod", "1777", "/dev/shm")
+    for scratch in ("/tmp", "/var/tmp", HOME, WORKSPACE):
+        yield from _parents(PurePosixPath(scratch))
+        yield from ("--perms", "1777" if "tmp" in str(scratch) else "0777", "--tmpfs", str(scratch))
+    for target, descriptor in files.items():
+        yield from _parents(PurePosixPath(target))
+        yield from ("--perms", "0644", "--file", str(descriptor), target)
+    for alias in trust.SYSTEM_BUNDLES:
+        if alias != TRUST_BUNDLE:
+            yield from _parents(PurePosixPath(alias))
+            yield from ("--symlink", TRUST_BUNDLE, alias)
+    for mount in [*system, *sorted(mounts, key=lambda mount: len(mount.target.parts))]:
+        yield from _parents(mount.target)
+        yield from ("--bind" if mount.writable else "--ro-bind", str(mount.source), str(mount.target))
+        yield from _protections(mount, provisions)
+    yield from ("--remount-ro", "/", "--chdir", str(WORKSPACE))
+
+
+def _parents(target: PurePosixPath) -> Iterator[str]:
+    # Left to itself, bubblewrap makes some of them 0700, which shuts out a user other than its own.
+    for parent in reversed(target.parents[:-1]):
+        yield from ("--dir", str(parent))
+
+
+def _protections(mount: Mount, provisions: Provisions) -> Iterator[str]:
+    """Keep the daemon's keys, records, secrets and rules from the sandbox, even inside its workspace."""
+    hidden = [Path(name).resolve() for name in provisions.hidden_paths]
+    fixed = [Path(name).resolve() for name in provisions.read_only_paths] if mount.writable else []
+    for path in hidden:
+        if mount.source.is_relative_to(path):
+            raise UsageError(f"{mount.source} holds gatekeeper's state or a secret, so it cannot be mounted")
+    inside = [path for path in {*hidden, *fixed} if path.is_relative_to(mount.source) and path.exists()]
+    inside = [path for path in inside if not any(parent in hidden for parent in path.parents)]
+    # A mount point cannot be renamed, so neither can the folders that lead to these paths.
+    for folder in sorted({parent for path in inside for parent in path.relative_to(mount.source).parents[:-1]}):
+        if mount.writable:
+            yield from ("--bind", str(mount.source / folder), str(mount.target / folder))
+    for path in sorted(inside):
+        target = str(mount.target / path.relative_to(mount.source))
+        if path.is_dir():
+            yield from ("--tmpfs", target, "--remount-ro", target)
+        else:
+            yield from ("--ro-bind", "/dev/null" if path in hidden else str(path), target)

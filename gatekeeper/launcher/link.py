@@ -1,0 +1,72 @@
+"""A run's connection to its daemon, which is made again if the daemon's control process is replaced."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from gatekeeper.errors import GatekeeperError
+from gatekeeper.ipc import messages
+from gatekeeper.ipc.client import Client
+from gatekeeper.ipc.wire import CallFailed, Done, Packet
+from gatekeeper.launcher.notices import Notices, tell
+from gatekeeper.launcher.spec import Spec
+from gatekeeper.linux.files import Descriptor
+from gatekeeper.text import clipped
+
+_COMMAND_WORDS = 64
+_WORD_CHARACTERS = 512
+
+
+class Link:
+    def __init__(self, socket: Path, notices: Notices) -> None:
+        self._socket = socket
+        self._notices = notices
+        self._sandbox: str | None = None
+        self._client = Client(socket, self._on_notice)
+        self.lost = False
+
+    def fileno(self) -> int:
+        return self._client.fileno()
+
+    def prepare(self, spec: Spec) -> messages.Provisions:
+        return self._client.call(messages.Prepare(spec.claims), messages.Provisions)
+
+    def attach(self, spec: Spec, namespace: Descriptor, process: Descriptor) -> None:
+        command = [clipped(_valid(word), _WORD_CHARACTERS) for word in spec.command[:_COMMAND_WORDS]]
+        if len(spec.command) > _COMMAND_WORDS:
+            command.append(f"[{len(spec.command) - _COMMAND_WORDS} more arguments]")
+        mounts = [_valid(str(mount)) for mount in spec.mounts]
+        bounds = {} if spec.timeout is None else {"timeout": spec.timeout}
+        request = messages.Attach(spec.claims, namespace, process, command, mounts, bounds)
+        self._sandbox = self._client.call(request, messages.Attached).sandbox
+        self._client.call(messages.Watch(self._sandbox), Done)
+
+    def receive(self) -> None:
+        try:
+            self._client.receive()
+        except CallFailed:
+            self._reconnect()
+
+    def detach(self, exit_status: int | None) -> None:
+        """When this returns, every refusal has been passed to the notices."""
+        if self._sandbox is not None and not self.lost:
+            with suppress(CallFailed):  # the daemon releases a sandbox whose processes are gone anyway
+                self._client.call(messages.Detach(self._sandbox, exit_status), Done)
+        self._client.close()
+
+    def _reconnect(self) -> None:
+        self._client.close()
+        try:
+            self._client = Client(self._socket, self._on_notice)
+            self._client.call(messages.GetStatus(), messages.Status)  # returns once control knows the sandboxes
+            self._client.call(messages.Watch(self._sandbox or ""), Done)
+        except GatekeeperError:
+            self.lost = True
+            tell("the daemon has gone, so the sandbox has no network")
+
+    def _on_notice(self, packet: Packet) -> None:
+        self._notices.add(packet.open(messages.Denial))
+
+
+def _valid(text: str) -> str:
+    """An argument need not be UTF-8, but a record must be."""
+    return text.encode(errors="backslashreplace").decode()

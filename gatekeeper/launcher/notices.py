@@ -1,0 +1,66 @@
+"""Telling the user what was refused, and how to allow it."""
+
+import shlex
+import sys
+from collections import Counter
+from contextlib import suppress
+
+from gatekeeper.ipc.messages import Denial
+from gatekeeper.policy.names import join_authority
+from gatekeeper.state import StateDir, default_path
+from gatekeeper.text import clipped, printable
+
+_MAX_DISTINCT = 1000
+_MAX_IN_SUMMARY = 20
+
+
+class Notices:
+    """Each distinct refusal is told once: as it happens, or at the end if the command has the terminal."""
+
+    def __init__(self, state: StateDir, *, deferred: bool) -> None:
+        self._deferred = deferred
+        self._state_flag = "" if state.path == default_path() else f" --state-dir {shlex.quote(str(state.path))}"
+        self._seen = Counter[str]()
+        self._untold = 0
+
+    def add(self, denial: Denial) -> None:
+        if denial.severity == "low":  # what ordinary clients try by themselves
+            return
+        line = self._describe(denial)
+        if line not in self._seen and len(self._seen) >= _MAX_DISTINCT:
+            self._untold += 1
+            return
+        self._seen[line] += 1
+        if self._seen[line] == 1 and not self._deferred:
+            tell(line)
+
+    def finish(self) -> None:
+        if self._deferred and self._seen:
+            lines = list(self._seen)
+            self._untold += len(lines[_MAX_IN_SUMMARY:])
+            tell("\n  ".join(["not everything was let through:", *lines[:_MAX_IN_SUMMARY]]))
+        if self._untold:
+            tell(f"{self._untold} more refusals are in: gatekeeper log --violations{self._state_flag}")
+
+    def _describe(self, denial: Denial) -> str:
+        if denial.kind == "dns":
+            what = f"the name {denial.host}"
+        elif denial.method is not None:
+            port = None if denial.port in (80, 443) else denial.port
+            what = f"{denial.method} {join_authority(denial.host, port)}{clipped(denial.path or '', 120)}"
+        else:
+            what = f"{denial.kind.upper()} to {join_authority(denial.host, denial.port)}" if denial.host else "packets"
+        if denial.decision == "allow":
+            return printable(f"failed {what}: {denial.reason}.")
+        if denial.decision == "deny":
+            return printable(f"refused {what}: {denial.reason}. {denial.next or ''}".rstrip())
+        if self._deferred:
+            return printable(f"held {what}: {denial.reason} (approval {denial.approval}).")
+        approve = f"gatekeeper approvals approve {denial.approval}{self._state_flag}"
+        return printable(f"held {what}: {denial.reason}. To allow one retry by this run: {approve}")
+
+
+def tell(text: str) -> None:
+    with suppress(OSError):
+        sys.stderr.write(f"gatekeeper: {text}\n")
+        sys.stderr.flush()

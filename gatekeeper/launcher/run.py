@@ -1,0 +1,99 @@
+"""The life of one sandboxed command."""
+
+import os
+import select
+import signal
+import time
+from contextlib import nullcontext
+from pathlib import Path
+
+from gatekeeper.launcher.bubblewrap import Sandbox
+from gatekeeper.launcher.link import Link
+from gatekeeper.launcher.notices import Notices, tell
+from gatekeeper.launcher.spec import Spec
+from gatekeeper.launcher.terminal import Terminal, caller_has_terminal
+from gatekeeper.state import StateDir
+
+TIMED_OUT = 124
+
+# A terminal sends the first kind to a whole job; `kill` sends the second to one process.
+_GROUP_SIGNALS = (
+    signal.SIGINT,
+    signal.SIGQUIT,
+    signal.SIGHUP,
+    signal.SIGCONT,
+    signal.SIGTSTP,
+    signal.SIGWINCH,
+)
+_PROCESS_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def run(spec: Spec, socket: Path, state: StateDir) -> int:
+    """Run the command attached to the daemon on this socket, and give its exit status."""
+    terminal = Terminal(spec.account) if caller_has_terminal() else None
+    notices = Notices(state, deferred=terminal is not None)
+    link = Link(socket, notices)
+    sandbox = Sandbox(spec, link.prepare(spec), terminal.slave if terminal else None)
+    status = None
+    try:
+        link.attach(spec, sandbox.wait_until_ready(), sandbox.process.copy())
+        signals = _catch_signals()
+        with terminal.relaying() if terminal else nullcontext():
+            sandbox.release()
+            in_time = _supervise(sandbox, link, terminal, signals, spec.timeout)
+        status = sandbox.stop() if in_time else TIMED_OUT
+    finally:
+        sandbox.stop()
+        while terminal and terminal.show_output():
+            pass
+        link.detach(status)
+    notices.finish()
+    if not in_time:
+        tell(f"the command was ended at its time limit of {spec.timeout:g} seconds")
+    return status
+
+
+def _catch_signals() -> int:
+    """A descriptor from which each signal's number can be read. One that the caller ignores stays ignored."""
+    reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    for number in (*_GROUP_SIGNALS, *_PROCESS_SIGNALS):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+    return reader
+
+
+def _supervise(sandbox: Sandbox, link: Link, terminal: Terminal | None, signals: int, timeout: float | None) -> bool:
+    """Until the command ends. False if its time ran out first."""
+    deadline = None if timeout is None else time.monotonic() + timeout
+    while deadline is None or time.monotonic() < deadline:
+        watched = [sandbox.process.fileno(), signals, *([] if link.lost else [link.fileno()])]
+        poll = select.poll()
+        for descriptor, events in (
+            dict.fromkeys(watched, select.POLLIN) | (terminal.interests() if terminal else {})
+        ).items():
+            poll.register(descriptor, events)
+        ready = dict(poll.poll(None if deadline is None else min(max(deadline - time.monotonic(), 0), 3600) * 1000))
+        if sandbox.process.fileno() in ready:
+            while terminal and terminal.show_output():
+                pass
+            return True
+        if signals in ready:
+            for number in os.read(signals, 64):
+                _pass_on(number, sandbox, terminal)
+        if terminal:
+            terminal.serve(ready)
+        if link.fileno() in ready:
+            link.receive()
+    return False
+
+
+def _pass_on(number: int, sandbox: Sandbox, terminal: Terminal | None) -> None:
+    if number == signal.SIGWINCH and terminal:
+        terminal.copy_size()
+    elif number == signal.SIGTSTP:
+        # The kernel ignores SIGTSTP for a group in a session of its own, so stop it outright.
+        sandbox.send_signal(signal.SIGSTOP, to_group=True)
+        os.kill(os.getpid(), signal.SIGSTOP)
+    else:
+        sandbox.send_signal(number, to_group=number in _GROUP_SIGNALS)
