@@ -97,6 +97,9 @@ class WebServer:
                 self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
                 self.socket.bind(self.server_address)
 
+            def shutdown_request(self, request: Any) -> None:  # without a FIN first, so that a route can reset
+                request.close()
+
             def finish_request(self, request: Any, client_address: Any) -> None:
                 site.connections.append(port)
                 try:

@@ -1,0 +1,41 @@
+"""Every test runs in a sealed network: see tests/lab."""
+
+import contextlib
+
+import pytest
+from hypothesis import settings
+
+from tests.lab.daemon import Daemon, Gatekeeper
+from tests.lab.world import World
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=200)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def sealed_world(tmp_path_factory):
+    return World(tmp_path_factory.mktemp("world"))
+
+
+@pytest.fixture
+def world(sealed_world):
+    """The servers, with nothing remembered from earlier tests."""
+    sealed_world.reset()
+    return sealed_world
+
+
+@pytest.fixture
+def gatekeeper(world, tmp_path):
+    """The command, with a fresh state directory. Whatever it starts is stopped after the test."""
+    with contextlib.closing(Gatekeeper(world, tmp_path)) as command:
+        yield command
+
+
+@pytest.fixture
+def serve(gatekeeper):
+    """Start a daemon from the rules in some YAML text."""
+
+    def start(config: str, **options) -> Daemon:
+        return gatekeeper.serve(config, **options)
+
+    return start

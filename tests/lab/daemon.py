@@ -1,0 +1,125 @@
+"""Driving the real `gatekeeper` command."""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+from tests.lab.sandbox import Sandbox
+from tests.lab.waiting import eventually
+from tests.lab.world import NAME_SERVER, OPENED, World
+
+COMMAND = str(Path(sys.executable).with_name("gatekeeper"))
+TOKEN = "canary-5d41402abc4b2a76b9719d911017c592"  # the daemon's $FORGE_TOKEN
+
+
+class Gatekeeper:
+    def __init__(self, world: World, folder: Path):
+        self.world = world
+        self.folder = folder
+        self.state = folder / "state"
+        self.environment = {
+            "PATH": os.environ["PATH"],
+            "GATEKEEPER_STATE_DIR": str(self.state),
+            "FORGE_TOKEN": TOKEN,
+            "PYTHONDONTWRITEBYTECODE": os.environ.get("PYTHONDONTWRITEBYTECODE", ""),
+        }
+        self._processes = []
+        self._serials = itertools.count()
+
+    def __call__(self, *arguments, env=None, **options) -> subprocess.CompletedProcess:
+        """Run the command to its end."""
+        options = {"capture_output": True, "text": True, "timeout": 120, **options}
+        if "input" not in options:
+            options.setdefault("stdin", subprocess.DEVNULL)
+        return subprocess.run([COMMAND, *map(str, arguments)], env=self.environment | (env or {}), **options)
+
+    def start(self, *arguments, env=None, **options) -> subprocess.Popen:
+        process = subprocess.Popen([COMMAND, *map(str, arguments)], env=self.environment | (env or {}), **options)
+        self._processes.append(process)
+        return process
+
+    def config(self, text: str) -> Path:
+        """Write a configuration. Unless it has an `upstream` of its own, it gets the lab's."""
+        text = textwrap.dedent(text)
+        if "upstream:" not in text:
+            text += textwrap.dedent(f"""
+                upstream:
+                  nameservers: [{NAME_SERVER}]
+                  ca_files: [{self.world.root_file}]
+                  private: [{OPENED}]
+                  metadata: [{self.world.cloud.address}]
+                """)
+        path = self.folder / f"gatekeeper-{next(self._serials)}.yaml"
+        path.write_text(text)
+        return path
+
+    def serve(self, config: str, env=None, **options) -> "Daemon":
+        errors = self.folder / f"serve-{next(self._serials)}.stderr"
+        with errors.open("w") as file:
+            process = self.start("serve", "-c", self.config(config), env=env, stderr=file, **options)
+        eventually(lambda: "ready" in errors.read_text() or process.poll() is not None, 60)
+        assert process.poll() is None, errors.read_text()
+        return Daemon(self, process, errors)
+
+    def sandbox(self, *flags, env=None) -> Sandbox:
+        """A sandbox that stays up. Without -c or --allow among the flags it joins the daemon."""
+        errors = self.folder / f"run-{next(self._serials)}.stderr"
+        with errors.open("w") as file:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": file}
+            return Sandbox(self.start("run", *flags, "--", "sh", env=env, **pipes), errors)
+
+    def records(self, file="audit.jsonl", **wanted) -> list[dict]:
+        """The lines that have all the wanted values."""
+        lines = (self.state / file).read_text().split("\n")[:-1]
+        return [r for r in map(json.loads, lines) if all(r.get(name) == value for name, value in wanted.items())]
+
+    def crossings(self, **wanted) -> list[dict]:
+        """The first line of each crossing: its verdict."""
+        return [record for record in self.records(**wanted) if "reason" in record]
+
+    def outcomes(self, **wanted) -> list[dict]:
+        """The second line of each crossing. It is written just after the client has its answer."""
+        return [record for record in self.records(**wanted) if "bytes_sent" in record]
+
+    def violations(self, **wanted) -> list[dict]:
+        return self.records("violations.jsonl", **wanted)
+
+    def approvals(self) -> list[dict]:
+        return json.loads(self("approvals", "list", "--json").stdout)
+
+    def approve(self, approval: str):
+        done = self("approvals", "approve", approval)
+        assert done.returncode == 0, done.stderr
+
+    def close(self):
+        for process in reversed(self._processes):
+            process.terminate()
+            try:
+                process.wait(15)
+            finally:
+                process.kill()
+                for pipe in filter(None, (process.stdin, process.stdout, process.stderr)):
+                    pipe.close()
+        # A traceback means that some input reached code that did not expect it.
+        for errors in self.folder.glob("*.stderr"):
+            assert "Traceback" not in errors.read_text(), errors.read_text()
+
+
+class Daemon:
+    """A running `gatekeeper serve`. It also has every method of the command that started it."""
+
+    def __init__(self, command: Gatekeeper, process: subprocess.Popen, errors: Path):
+        self.command = command
+        self.process = process
+        self.errors = errors
+
+    def __getattr__(self, name):
+        return getattr(self.command, name)
+
+    def pids(self) -> dict[str, int]:
+        status = json.loads(self.command("status", "--json").stdout)
+        return {process["role"]: process["pid"] for process in status["processes"]}
