@@ -12,10 +12,16 @@ INTERIM_RESPONSES = 16
 PATH_READINGS = 32
 STREAM_BUFFER_BYTES = 256 * KIB  # reading stops once this much is waiting
 DISCARDED_BODY_BYTES = 64 * MIB  # read from a refused upload, so that its sender gets to see the refusal
+HTTP2_STREAMS = 256  # at once, on one connection
+HTTP2_WINDOW_BYTES = 512 * KIB  # what one stream may have waiting
+HTTP2_RESET_BURST = 500
+HTTP2_RESETS_PER_SECOND = 50
 DNS_QUERY_BYTES = 4 * KIB
 
 # Per sandbox.
 CONNECTIONS = 1024
+REQUESTS = 1024  # in progress at once, over both versions of HTTP
+LOCAL_PORTS = 32
 IDLE_UPSTREAMS = 64
 PENDING_QUERIES = 256
 SPOOLED_BYTES = 64 * MIB  # request bodies held while their approval is looked up
@@ -39,6 +45,8 @@ HANDSHAKE_SECONDS = 30.0  # a TLS handshake, or a connection's first bytes
 KEEP_ALIVE_SECONDS = 300.0  # from the end of one response to the end of the next request's head
 SILENCE_SECONDS = 3600.0  # a model may think for a long time before it sends a byte
 CONNECT_SECONDS = 10.0
+LONGEST_CONNECT_SECONDS = 120.0
+DIAL_SECONDS = 300.0  # longer than any dial can take: two look-ups and two attempts to connect
 NEXT_ADDRESS_SECONDS = 0.25  # RFC 8305's delay before another address is tried alongside
 LOOKUP_SECONDS = 6.0
 LOOKUP_TTL_FLOOR_SECONDS = 30.0  # repeating a name must not repeat the look-up: that would be a signal

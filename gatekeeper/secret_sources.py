@@ -5,12 +5,13 @@ import re
 import stat
 
 from gatekeeper import limits
+from gatekeeper.errors import GatekeeperError
 from gatekeeper.linux.files import Descriptor, sealed_file
 
 _CONTROL_BYTES = re.compile(rb"[\x00-\x1f\x7f]")
 
 
-class SecretUnavailable(Exception):
+class SecretUnavailable(GatekeeperError):
     """The message continues a sentence about the source, and never quotes what it holds."""
 
 

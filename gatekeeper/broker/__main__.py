@@ -12,9 +12,11 @@ from gatekeeper.ipc import messages
 from gatekeeper.ipc.channel import Handlers, Peer
 from gatekeeper.ipc.wire import Done
 from gatekeeper.lanes.exchange import Origin
-from gatekeeper.lanes.http1 import server
+from gatekeeper.lanes.http1 import server as http1_server
+from gatekeeper.lanes.http2 import server as http2_server
+from gatekeeper.lanes.roots import Roots
 from gatekeeper.lanes.stream import ClientFailed, Stream
-from gatekeeper.lanes.upstreams import Roots, Upstreams
+from gatekeeper.lanes.upstreams import Upstreams
 from gatekeeper.linux import confine, seccomp
 from gatekeeper.policy.judge import Judge
 from gatekeeper.policy.model import Refused, refusal
@@ -29,24 +31,29 @@ class BrokeredSandbox:
         self._control = control
         self._lanes = Tasks()
 
-    def open_lane(self, sock: socket.socket, origin: Origin) -> None:
+    def open_lane(self, sock: socket.socket, origin: Origin, *, http2: bool) -> None:
         if len(self._lanes) >= 2 * limits.CONNECTIONS:
             sock.close()
             raise GatekeeperError("the sandbox has too many brokered requests in progress")
-        self._lanes.start(self._serve(sock, origin))
+        self._lanes.start(self._serve(sock, origin, http2=http2))
 
     async def close(self) -> None:
         await self._lanes.stop()
-        self.relay.upstreams.close()
+        await self.relay.upstreams.close()
         self.relay.recorder.flush()
         with suppress(GatekeeperError):
             await self._control.call(Done(), Done)  # control has now had every notice
 
-    async def _serve(self, sock: socket.socket, origin: Origin) -> None:
+    async def _serve(self, sock: socket.socket, origin: Origin, *, http2: bool) -> None:
         with sock:
             stream = await Stream.over(sock, ClientFailed)
             on_malformed = partial(self.relay.recorder.refused, Crossing("http", origin.host, origin.port))
-            await server.serve(stream, partial(self.relay.handle, origin=origin), on_malformed, can_reset=False)
+            handle = partial(self.relay.handle, origin=origin)
+            if http2:
+                # The proxy limits each client's resets; this socket carries those of many clients.
+                await http2_server.serve(stream, origin.scheme, handle, on_malformed, limit_resets=False)
+            else:
+                await http1_server.serve(stream, handle, on_malformed, can_reset=False)
 
 
 class Broker(Worker[BrokeredSandbox]):
@@ -63,7 +70,7 @@ class Broker(Worker[BrokeredSandbox]):
         if self._authority.expires.timestamp() < time.time():
             raise GatekeeperError(f"the CA has expired. {cure}")
         self._roots = Roots(setup.roots.read_all().decode())
-        self._keyring = Keyring(self.policy.config.credentials, self.supervisor)
+        self._keyring = Keyring(self.policy.config, self.supervisor)
 
     async def open_sandbox(self, message: messages.AddSandbox) -> BrokeredSandbox:
         control, sandbox = self.peers["control"], message.sandbox
@@ -74,22 +81,20 @@ class Broker(Worker[BrokeredSandbox]):
         )
 
     async def _issue_leaf(self, message: messages.IssueLeaf) -> messages.Leaf:
-        self._require_terminated(message)
+        site = self.sandbox(message.sandbox).relay.judge.site(message.host, message.port)
+        if site.barred or not site.terminated:
+            raise Refused(site.barred or refusal("the policy does not terminate this host"))
         now = time.time()
         return messages.Leaf(self._authority.issue([message.host], now), now)
 
     async def _open_lane(self, message: messages.OpenLane) -> None:
-        self._require_terminated(message)
         sock = message.socket.into_socket()
         if sock.family != socket.AF_UNIX or sock.type != socket.SOCK_STREAM:
             sock.close()
             raise GatekeeperError("a lane must be a Unix stream socket")
-        self.sandbox(message.sandbox).open_lane(sock, Origin("https", message.host, message.port))
-
-    def _require_terminated(self, message: messages.IssueLeaf | messages.OpenLane) -> None:
-        site = self.sandbox(message.sandbox).relay.judge.site(message.host, message.port)
-        if site.barred or not site.terminated:
-            raise Refused(site.barred or refusal("the policy does not terminate this host"))
+        self.sandbox(message.sandbox).open_lane(
+            sock, Origin(message.scheme, message.host, message.port), http2=message.http2
+        )
 
 
 def _confine() -> None:

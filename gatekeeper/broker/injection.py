@@ -13,19 +13,31 @@ _REMOVED = (b"accept-encoding", b"sec-websocket-extensions")
 
 
 class Injection:
-    def __init__(self, spec: schema.Credential, secret: bytes) -> None:
+    def __init__(
+        self, secret: bytes, header: tuple[bytes, bytes], *, displaces: bytes, token: bytes | None = None
+    ) -> None:
         self.secret = secret
-        self.spellings = spellings(secret)
+        self.spellings = (*([token] if token else []), *spellings(secret))
+        self._header = header
+        self._replaced = frozenset({header[0].lower().replace(b"_", b"-"), displaces, *_REMOVED})
+
+    @staticmethod
+    def of(spec: schema.Credential, secret: bytes) -> "Injection":
+        token = None
         if spec.type == "bearer":
-            self._header = b"Authorization", b"Bearer " + secret
+            header = b"Authorization", b"Bearer " + secret
         elif spec.type == "basic":
             pair = secret if spec.username is None else spec.username.encode() + b":" + secret
             token = base64.b64encode(pair if b":" in pair else pair + b":")
-            self._header = b"Authorization", b"Basic " + token
-            self.spellings = (token, *self.spellings)
+            header = b"Authorization", b"Basic " + token
         else:
-            self._header = (spec.header or "").encode(), (spec.prefix or "").encode() + secret
-        self._replaced = frozenset({self._header[0].lower().replace(b"_", b"-"), b"authorization", *_REMOVED})
+            header = (spec.header or "").encode(), (spec.prefix or "").encode() + secret
+        return Injection(secret, header, displaces=b"authorization", token=token)
+
+    @staticmethod
+    def for_proxy(proxy: schema.Proxy, password: bytes) -> "Injection":
+        token = proxy.basic_token(password)
+        return Injection(password, (b"Proxy-Authorization", b"Basic " + token), displaces=b"", token=token)
 
     def apply(self, request: Request) -> Request:
         """Whatever the sandbox put in the credential's place, placeholder or not, is dropped."""

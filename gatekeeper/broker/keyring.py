@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Mapping
 
 from gatekeeper import secret_sources
 from gatekeeper.broker.injection import Injection
@@ -16,10 +15,20 @@ _FILE_SECONDS = 1.0  # how soon a replaced file is noticed
 
 
 class Keyring:
-    def __init__(self, credentials: Mapping[str, schema.Credential], supervisor: Channel) -> None:
-        self._credentials = credentials
+    def __init__(self, config: schema.Config, supervisor: Channel) -> None:
+        self._credentials = config.credentials
+        self._proxy = config.upstream.proxy
         self._supervisor = supervisor
         self._held: dict[str, tuple[Injection, float]] = {}
+
+    async def for_corporate_proxy(self) -> Injection | None:
+        if self._proxy is None or self._proxy.password is None:
+            return None
+        try:
+            opened = await self._supervisor.call(messages.OpenProxyPassword(), messages.SecretFile)
+            return Injection.for_proxy(self._proxy, secret_sources.read_from(opened.file))
+        except GatekeeperError as error:
+            raise UpstreamFailed(f"the corporate proxy's password {error}") from None
 
     async def injection(self, name: str) -> Injection:
         """Raises UpstreamFailed, so that the request gets a 502 and is not sent bare."""
@@ -30,10 +39,10 @@ class Keyring:
         try:
             opened = await self._supervisor.call(messages.OpenSecret(name), messages.SecretFile)
             secret = secret_sources.read_from(opened.file)
-        except (GatekeeperError, secret_sources.SecretUnavailable) as error:
+        except GatekeeperError as error:
             raise UpstreamFailed(f"the source of credential '{name}' {error}") from None
         if held is None or held.secret != secret:
-            held = Injection(spec, secret)
+            held = Injection.of(spec, secret)
         self._held[name] = (
             held,
             time.monotonic() + (_FILE_SECONDS if spec.source.startswith("file:") else math.inf),

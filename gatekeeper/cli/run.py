@@ -1,4 +1,5 @@
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -16,6 +17,8 @@ from gatekeeper.launcher.private import private_daemon
 from gatekeeper.launcher.spec import WORKSPACE, Account, Mount, Spec
 from gatekeeper.state import SERVE, StateDir
 
+_PORT = click.IntRange(1, 65535)
+
 
 class RunFailed(GatekeeperError):
     """gatekeeper's own failure, told apart from the command's."""
@@ -26,6 +29,8 @@ class RunFailed(GatekeeperError):
 @click.command(context_settings={"allow_interspersed_args": False})
 @config_option(required=False)
 @click.option("--allow", multiple=True, metavar="HOST[:PORT]", help="Allow a host, or *.domain. May be repeated.")
+@click.option("--host-port", multiple=True, metavar="N", type=_PORT, help="Lead localhost:N to the host's own.")
+@click.option("--publish", multiple=True, metavar="[HOST:]N", help="Show a port of the sandbox on the host's loopback.")
 @click.option("--private", multiple=True, metavar="RANGE", help="Let allowed hosts be in a private range.")
 @click.option("--workspace", type=click.Path(exists=True, file_okay=False, path_type=Path), help="Mount as /workspace.")
 @click.option("--ro", multiple=True, metavar="SRC[:DEST]", help="Mount a path read-only.")
@@ -38,6 +43,8 @@ class RunFailed(GatekeeperError):
 def run(
     config_file: Path | None,
     allow: Sequence[str],
+    host_port: Sequence[int],
+    publish: Sequence[str],
     private: Sequence[str],
     workspace: Path | None,
     ro: Sequence[str],
@@ -50,7 +57,7 @@ def run(
 ) -> None:
     """Run a command in a fresh sandbox.
 
-    With -c, --allow or --private it starts a daemon of its own. With none of them it joins the
+    With -c, --allow, --host-port or --private it starts a daemon of its own. With none of them it joins the
     one that serves the state directory.
     """
     mounts = [Mount(workspace.resolve(), WORKSPACE, writable=True)] if workspace else []
@@ -61,12 +68,13 @@ def run(
         mounts=(*mounts, *map(Mount.read_only, ro)),
         environment=_environment(env),
         timeout=None if timeout is None else _checked("--timeout", values.duration, timeout),
+        published=_published(publish),
     )
     config = None
-    if config_file or allow or private:
-        from gatekeeper.config import load  # a joined run need not wait for this import
+    if config_file or allow or private or host_port:
+        from gatekeeper.config import flags, load  # a joined run need not wait for this import
 
-        config = load.with_flags(load.load(config_file) if config_file else schema.Config(), allow, private)
+        config = flags.with_flags(load.load(config_file) if config_file else schema.Config(), allow, private, host_port)
     try:
         bubblewrap.check_requirements()
         if config is None:
@@ -91,6 +99,17 @@ def _checked[T](flag: str, convert: Callable[[str], T], text: str) -> T:
         return convert(text)
     except ValueError as error:
         raise UsageError(f"{flag}: {error}") from None
+
+
+def _published(settings: Sequence[str]) -> dict[int, int]:
+    found: dict[int, int] = {}
+    for setting in settings:
+        ports = setting.split(":")
+        if len(ports) > 2 or not all(re.fullmatch(r"[0-9]{1,5}", port) and 0 < int(port) < 65536 for port in ports):
+            raise UsageError(f"--publish: expected a port, or HOST_PORT:SANDBOX_PORT, found '{setting}'")
+        if found.setdefault(int(ports[0]), int(ports[-1])) != int(ports[-1]):
+            raise UsageError(f"--publish: port {ports[0]} of the host is given twice")
+    return found
 
 
 def _claims(principal: str | None, labels: Sequence[str]) -> Claims:

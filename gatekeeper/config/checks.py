@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from ipaddress import ip_network
 
+from gatekeeper import limits
 from gatekeeper.config import schema
 from gatekeeper.config.reader import KeyPath, nearest
 from gatekeeper.policy.model import DEFAULT_RULE
-from gatekeeper.policy.names import INTERNAL_NAME
+from gatekeeper.policy.names import INTERNAL_NAME, LOCALHOST
 from gatekeeper.policy.patterns import HostIndex, pattern_network
 from gatekeeper.policy.rules import Rule
 
@@ -26,6 +27,33 @@ def check(config: schema.Config) -> Findings:
         for key, cause in _check_credential(credential):
             yield ("credentials", name, key), cause
     yield from _check_raw_overlaps(rules)
+    yield from _check_local_ports(rules, config.sandbox.proxy_port)
+    proxy = config.upstream.proxy
+    if proxy is not None and (proxy.username is None) != (proxy.password is None):
+        yield ("upstream", "proxy"), "give both `username` and `password`, or neither"
+
+
+def _check_local_ports(rules: list[Rule], proxy_port: int) -> Findings:
+    """gatekeeper's listeners on a sandbox's loopback must not collide."""
+    reserved = {1: "gatekeeper's own listener", 53: "the sandbox's resolver"}
+    if proxy_port in reserved:
+        yield ("sandbox", "proxy_port"), f"port {proxy_port} is taken by {reserved[proxy_port]}"
+    reserved[proxy_port] = "the sandbox's proxy; move that with `sandbox.proxy_port`"
+    local: set[int] = set()
+    for index, rule in enumerate(rules):
+        if LOCALHOST not in rule.spec.hosts or rule.action == "deny":
+            continue
+        if rule.spec.connect_to is None:
+            yield (
+                ("rules", index, "hosts"),
+                "localhost is the sandbox's own; to reach a port of the host's, use --host-port or `connect_to`",
+            )
+        for port in reserved.keys() & set(rule.ports or ()):
+            yield ("rules", index, "ports"), f"port {port} of localhost is taken by {reserved[port]}"
+        local.update(rule.ports or ())
+        if len(local) > limits.LOCAL_PORTS:
+            yield ("rules", index, "ports"), f"at most {limits.LOCAL_PORTS} ports of localhost can be led to the host"
+            return
 
 
 def _check_rule(rule: Rule, config: schema.Config) -> Iterator[tuple[str, str]]:
@@ -39,19 +67,21 @@ def _check_rule(rule: Rule, config: schema.Config) -> Iterator[tuple[str, str]]:
     if spec.severity is not None and spec.action != "deny":
         yield "severity", "only a rule with `action: deny` has a severity"
     if spec.action == "deny":
-        for key in ("credential", "private", "websocket", "idle_timeout"):
+        for key in ("credential", "private", "websocket", "http2", "connect_to", "connect_timeout", "idle_timeout"):
             if getattr(spec, key):
                 yield key, "has no effect on a rule with `action: deny`"
     if spec.protocol == "tcp":
         if rule.raw and spec.ports is None:
             yield "protocol", "a raw TCP rule needs `ports`"
-        for key in ("methods", "credential", "tls", "websocket"):
+        for key in ("methods", "credential", "tls", "websocket", "http2"):
             if getattr(spec, key):
                 yield key, "a raw TCP rule sees no request, so this cannot apply"
         if rule.looks_at_request and spec.methods is None:
             yield "when", "a raw TCP rule sees no request; its `when` can read only `sandbox` and `now`"
     if spec.action != "deny" and 53 in (spec.ports or ()):
         yield "ports", "port 53 is always answered by gatekeeper's own resolver, so this can match nothing"
+    if (spec.connect_timeout or 0) > limits.LONGEST_CONNECT_SECONDS:
+        yield "connect_timeout", f"may be at most {limits.LONGEST_CONNECT_SECONDS:g}s"
     pool = ip_network(config.dns.pool)
     for pattern in spec.hosts:
         if pattern == INTERNAL_NAME:

@@ -1,8 +1,8 @@
-"""Reading a configuration file, and adding what the command line allows."""
+"""Reading a configuration file."""
 
 import os
 import ssl
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -12,7 +12,6 @@ from gatekeeper.config import checks, document, schema
 from gatekeeper.config.document import Problem
 from gatekeeper.config.reader import Reader, describe
 from gatekeeper.errors import UsageError
-from gatekeeper.policy.patterns import canonical_pattern, canonical_range
 from gatekeeper.text import clipped, printable
 
 _MAX_FILE_BYTES = 16 * limits.MIB
@@ -45,43 +44,18 @@ def load(path: Path, *, check_sources: bool = True) -> schema.Config:
     return config
 
 
-def with_flags(config: schema.Config, allow: Sequence[str], private: Sequence[str]) -> schema.Config:
-    """Add `--allow HOST[:PORT]` and `--private RANGE`."""
-    try:
-        ranges = tuple(canonical_range(text) for text in private)
-    except ValueError as error:
-        raise UsageError(f"--private: {error}") from None
-    rules = {rule.name: rule for rule in map(_allow_rule, allow)}
-    upstream = replace(config.upstream, private=config.upstream.private + ranges)
-    config = replace(config, upstream=upstream, rules=(*config.rules, *rules.values()))
-    for _, cause in checks.check(config) if rules else ():
-        raise UsageError(f"--allow: {cause}")
-    return config
-
-
-def _allow_rule(text: str) -> schema.Rule:
-    host, colon, port = text.rpartition(":")
-    has_port = colon and port.isascii() and port.isdigit() and (":" not in host or host.endswith("]"))
-    if has_port and not (len(port) <= 5 and 0 < int(port) < 65536):
-        raise UsageError(f"--allow: port {port} is not between 1 and 65535")
-    try:
-        pattern = canonical_pattern((host if has_port else text).strip("[]"))
-    except ValueError as error:
-        raise UsageError(f"--allow: {printable(str(error))}") from None
-    if has_port:
-        return schema.Rule(name=f"--allow {pattern}:{int(port)}", hosts=(pattern,), ports=(int(port),))
-    return schema.Rule(name=f"--allow {pattern}", hosts=(pattern,))
-
-
 def _anchor_paths(config: schema.Config, folder: Path) -> schema.Config:
     def anchored(text: str) -> str:
         return str(folder / os.path.expanduser(text))  # noqa: PTH111 - Path's raises for an unknown user
 
-    credentials = {
-        name: replace(spec, source="file:" + anchored(spec.source[5:])) if spec.source[:5] == "file:" else spec
-        for name, spec in config.credentials.items()
-    }
-    upstream = replace(config.upstream, ca_files=tuple(map(anchored, config.upstream.ca_files)))
+    def source(text: str) -> str:
+        return "file:" + anchored(text[5:]) if text.startswith("file:") else text
+
+    credentials = {name: replace(spec, source=source(spec.source)) for name, spec in config.credentials.items()}
+    proxy = config.upstream.proxy
+    if proxy is not None and proxy.password is not None:
+        proxy = replace(proxy, password=source(proxy.password))
+    upstream = replace(config.upstream, ca_files=tuple(map(anchored, config.upstream.ca_files)), proxy=proxy)
     return replace(config, upstream=upstream, credentials=credentials)
 
 
@@ -95,11 +69,11 @@ def _check_sources(config: schema.Config) -> checks.Findings:
             yield ("upstream", "ca_files", index), f"{name} does not hold PEM certificates"
         except OSError as error:
             yield ("upstream", "ca_files", index), f"cannot read {name}: {error.strerror}"
-    for name, credential in config.credentials.items():
+    for key, source in config.sources().items():
         try:
-            secret_sources.read_from(secret_sources.open_source(credential.source))
+            secret_sources.read_from(secret_sources.open_source(source))
         except secret_sources.SecretUnavailable as error:
-            yield ("credentials", name, "from"), f"{credential.source} {error}"
+            yield key, f"{source} {error}"
 
 
 def _report(path: Path, problems: Iterable[Problem]) -> UsageError:

@@ -3,6 +3,7 @@
 A function in an `Annotated` type turns the file's text into the canonical value.
 """
 
+import base64
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
@@ -44,11 +45,23 @@ class Section(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tru
     pass
 
 
+class Proxy(Section, frozen=True):
+    url: Annotated[str, values.proxy_url]
+    username: Text | None = None
+    password: Annotated[str, values.source] | None = None
+    bypass: tuple[Annotated[str, canonical_pattern], ...] = ()
+    lookup: Literal["local", "proxy"] = "local"
+
+    def basic_token(self, password: bytes) -> bytes:
+        return base64.b64encode(f"{self.username}:".encode() + password)
+
+
 class Upstream(Section, frozen=True):
     nameservers: tuple[Annotated[str, values.nameserver], ...] = ()
     ca_files: tuple[str, ...] = ()
     private: Ranges = ()
     metadata: Ranges = ()
+    proxy: Proxy | None = None
 
 
 class Dns(Section, frozen=True):
@@ -58,6 +71,10 @@ class Dns(Section, frozen=True):
     max_bits_per_character: Annotated[float, Meta(gt=0, le=8)] | None = None
     budget_bits: Count = 16384
     refill_bits_per_hour: Count = 8192
+
+
+class Sandbox(Section, frozen=True):
+    proxy_port: Annotated[int, values.port_or_off] = 3128
 
 
 class Approvals(Section, frozen=True):
@@ -96,6 +113,9 @@ class Rule(Section, frozen=True):
     severity: Severity | None = None
     tls: Literal["terminate"] | None = None
     websocket: bool = False
+    http2: bool = False
+    connect_to: Annotated[str, values.connect_to] | None = None
+    connect_timeout: Duration | None = None
     idle_timeout: Duration | None = None
     private: Ranges = ()
     labels: dict[Name, Text] = field(default_factory=dict)
@@ -107,6 +127,16 @@ class Config(Section, frozen=True):
     default: Literal["deny", "ask"] = "deny"
     upstream: Upstream = Upstream()
     dns: Dns = Dns()
+    sandbox: Sandbox = Sandbox()
     approvals: Approvals = Approvals()
     credentials: dict[Name, Credential] = field(default_factory=dict)
     rules: tuple[Rule, ...] = ()
+
+    def sources(self) -> dict[tuple[str, ...], str]:
+        """Where each secret comes from, by the key that says so."""
+        found: dict[tuple[str, ...], str] = {
+            ("credentials", name, "from"): spec.source for name, spec in self.credentials.items()
+        }
+        if self.upstream.proxy and self.upstream.proxy.password:
+            found["upstream", "proxy", "password"] = self.upstream.proxy.password
+        return found

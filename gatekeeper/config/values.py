@@ -4,7 +4,7 @@ import ipaddress
 import re
 
 from gatekeeper.policy.conditions import Condition
-from gatekeeper.policy.names import BadName, is_address, join_authority, split_authority
+from gatekeeper.policy.names import LOCALHOST, BadName, is_address, join_authority, split_authority
 
 _IDENTIFIER = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:/-]{0,127}")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -67,6 +67,38 @@ def nameserver(text: str) -> str:
     if not is_address(host):
         raise ValueError(f"'{text}' is not an address, or an address and port")
     return join_authority(host, port or 53)
+
+
+def connect_to(text: str) -> str:
+    try:
+        host, port = split_authority(text)
+    except BadName:
+        host, port = "", None
+    if not is_address(host) and host != LOCALHOST:
+        raise ValueError(f"'{text}' is not an address or localhost, with an optional port, as in 127.0.0.1:11434")
+    return join_authority(host, port)
+
+
+def proxy_url(text: str) -> str:
+    if "@" in text:  # not quoted, since it holds a password
+        raise ValueError("leave the user and password out of the URL; give them as `username` and `password`")
+    scheme, _, authority = text.rpartition("://")
+    try:
+        host, port = split_authority(authority.removesuffix("/"))
+    except BadName:
+        host, port = "", None
+    if scheme.lower() not in ("", "http") or not host:
+        raise ValueError(f"'{text}' is not a URL such as http://proxy.corp.test:3128")
+    return f"http://{join_authority(host, port or 80)}"
+
+
+def port_or_off(text: str) -> int:
+    """0 is off."""
+    if text.lower() in ("off", "false", "no", "none", "null", "~"):
+        return 0
+    if not re.fullmatch(r"[0-9]{1,5}", text) or int(text) > 65535:
+        raise ValueError(f"expected a port, or `off`, found '{text}'")
+    return int(text)
 
 
 def pool(text: str) -> str:

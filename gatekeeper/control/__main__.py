@@ -7,7 +7,10 @@ import msgspec
 
 from gatekeeper.control.api import Caller, peer_uid
 from gatekeeper.control.approvals import Approvals
+from gatekeeper.control.chaining import CorporateProxy
+from gatekeeper.control.dialer import Dialer
 from gatekeeper.control.lookup import Lookups
+from gatekeeper.control.names import Names
 from gatekeeper.control.sandbox import ControlledSandbox
 from gatekeeper.control.store import Store
 from gatekeeper.errors import GatekeeperError
@@ -29,16 +32,17 @@ _NAME_SERVICES = ("/etc", "/run/nscd", "/var/run/nscd", "/run/systemd/resolve", 
 
 class Control(Worker[ControlledSandbox]):
     def __init__(self, link: socket.socket) -> None:
-        from_both: Handlers = {messages.Dial: self._dial, messages.Denial: self._denial}
+        from_broker: Handlers = {messages.Dial: self._dial, messages.Denial: self._denial, messages.Ask: self._ask}
         from_proxy: Handlers = {
-            **from_both,
+            messages.Dial: self._dial_to_server,
+            messages.Denial: self._denial,
             messages.Ask: self._ask_without_credential,
             messages.Resolve: self._resolve,
             messages.FindName: self._find_name,
             messages.GetApproval: self._get_approval,
             messages.GetDenials: self._get_denials,
         }
-        super().__init__(link, {"proxy": from_proxy, "broker": {**from_both, messages.Ask: self._ask}})
+        super().__init__(link, {"proxy": from_proxy, "broker": from_broker})
 
     async def start(self, setup: messages.Setup) -> None:
         key = grants.read_key(setup.key.read_all() if setup.key else b"")
@@ -48,18 +52,21 @@ class Control(Worker[ControlledSandbox]):
         self._store = await Store.open(_DATABASE)
         self._approvals = Approvals(self._store, key, setup.daemon, self.policy.config.approvals)
         self._lookups = Lookups(self.policy.config.upstream.nameservers)
+        proxy = self.policy.config.upstream.proxy
+        self._corporate = CorporateProxy(proxy, self._lookups, self.supervisor) if proxy else None
         self._acceptor = Acceptor(setup.listener.into_socket(), self._accepted)
 
     async def open_sandbox(self, message: messages.AddSandbox) -> ControlledSandbox:
         judge, recorder = Judge(self.policy, message.sandbox), Recorder(self.journal, message.sandbox)
-        sandbox = ControlledSandbox(judge, recorder, self._store, self._lookups, self._approvals)
-        await sandbox.names.restore()
-        return sandbox
+        names = Names(judge, self._store)
+        await names.restore()
+        dialer = Dialer(judge, recorder, names, self._lookups, self._corporate)
+        return ControlledSandbox(judge, recorder, names, dialer, self._approvals)
 
     def _accepted(self, sock: socket.socket) -> None:
         uid = peer_uid(sock)
         if uid in (0, self._owner):
-            Caller(sock, uid, self.supervisor, self._approvals, self.sandbox)
+            Caller(sock, uid, self.supervisor, self.peers["proxy"], self._approvals, self.sandbox)
         else:
             sock.close()
 
@@ -71,6 +78,11 @@ class Control(Worker[ControlledSandbox]):
 
     async def _dial(self, message: messages.Dial) -> messages.Dialled:
         return await self.sandbox(message.sandbox).dialer.dial(message)
+
+    async def _dial_to_server(self, message: messages.Dial) -> messages.Dialled:
+        if message.forwarded:  # whoever holds that connection can ask for any host
+            raise Refused(refusal("only the broker may talk to the corporate proxy", severity="critical"))
+        return await self._dial(message)
 
     async def _ask(self, message: messages.Ask) -> messages.Answer:
         return await self.sandbox(message.sandbox).ask(message)

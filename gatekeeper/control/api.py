@@ -11,7 +11,7 @@ from gatekeeper.control.approvals import Approvals
 from gatekeeper.control.sandbox import ControlledSandbox
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc import messages
-from gatekeeper.ipc.channel import Channel
+from gatekeeper.ipc.channel import Channel, Peer
 from gatekeeper.ipc.wire import Done
 
 
@@ -23,11 +23,13 @@ class Caller:
         sock: socket.socket,
         uid: int,
         supervisor: Channel,
+        proxy: Peer,
         approvals: Approvals,
         sandbox: Callable[[str], ControlledSandbox],
     ) -> None:
         self._user = _user_name(uid)
         self._supervisor = supervisor
+        self._proxy = proxy
         self._approvals = approvals
         self._sandbox = sandbox
         self.channel = Channel(
@@ -37,6 +39,7 @@ class Caller:
                 messages.Prepare: self._prepare,
                 messages.Attach: self._attach,
                 messages.Watch: self._watch,
+                messages.Visit: self._visit,
                 messages.Detach: self._detach,
                 messages.GetStatus: self._status,
                 messages.Decide: self._decide,
@@ -51,6 +54,9 @@ class Caller:
 
     async def _watch(self, message: messages.Watch) -> None:
         self._sandbox(message.sandbox).watcher = self.channel
+
+    async def _visit(self, message: messages.Visit) -> Done:
+        return await self._proxy.call(message, Done)
 
     async def _detach(self, message: messages.Detach) -> Done:
         return await self._supervisor.call(message, Done)

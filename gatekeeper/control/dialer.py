@@ -4,19 +4,18 @@ It checks the name against the policy itself, charges it, resolves it, vets ever
 to an address that it vetted. Whoever asks, proxy or broker, gets the same treatment.
 """
 
-import asyncio
-import os
-import socket
 import time
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
-from ipaddress import IPv6Address, ip_address
+from ipaddress import ip_address
 
-import aiohappyeyeballs
 from msgspec.structs import replace
 
 from gatekeeper import limits
+from gatekeeper.control.chaining import CorporateProxy
+from gatekeeper.control.connecting import connection
 from gatekeeper.control.lookup import Lookups
 from gatekeeper.control.names import Names
 from gatekeeper.ipc import messages
@@ -25,22 +24,25 @@ from gatekeeper.linux import netlink
 from gatekeeper.linux.files import Descriptor
 from gatekeeper.policy.addresses import Address, plain
 from gatekeeper.policy.judge import Judge
-from gatekeeper.policy.model import Refused, refusal
-from gatekeeper.policy.names import is_address, join_authority
+from gatekeeper.policy.model import Refused, Verdict, refusal
+from gatekeeper.policy.names import LOCALHOST, is_address, join_authority, split_authority
 from gatekeeper.policy.rules import Rule
 from gatekeeper.records.recorder import Recorder
 
-_KEEPALIVE_IDLE_SECONDS = 60  # below the idle limit of common NAT gateways, for a long silent response
+_LOOPBACK = (ip_address("127.0.0.1"), ip_address("::1"))
 
 
 class Dialer:
     """One per sandbox."""
 
-    def __init__(self, judge: Judge, recorder: Recorder, names: Names, lookups: Lookups) -> None:
+    def __init__(
+        self, judge: Judge, recorder: Recorder, names: Names, lookups: Lookups, corporate: CorporateProxy | None
+    ) -> None:
         self._judge = judge
         self._recorder = recorder
         self._names = names
         self._lookups = lookups
+        self._corporate = corporate
         self._permits: deque[tuple[str, int, float]] = deque(maxlen=limits.CONNECTIONS)
 
     def permit_once(self, host: str, port: int) -> None:
@@ -48,22 +50,45 @@ class Dialer:
         self._permits.append((host, port, time.monotonic() + limits.CALL_SECONDS))
 
     async def dial(self, message: messages.Dial) -> messages.Dialled:
-        host = message.host
+        host, port = message.host, message.port
         rules = self._authorise(message)
+        if not is_address(host):
+            await self._names.admit(host)
+
+        if fixed := {rule.spec.connect_to for rule in rules if rule.spec.connect_to}:
+            if len(fixed) > 1:
+                raise Refused(Verdict("deny", "the matching rules give different `connect_to`", message.rules))
+            address, fixed_port = split_authority(fixed.pop())
+            found = _LOOPBACK if address == LOCALHOST else [ip_address(address)]
+            return await self._connect(found, host, fixed_port or port, rules, None)
+
+        corporate = self._corporate if self._judge.is_chained(host) else None
+        if corporate is not None and corporate.looks_up:
+            if is_address(host):
+                self._vet([ip_address(host)], port, rules)
+            else:
+                self._recorder.event("lookup", name=host)
+            target = None if message.forwarded else join_authority(host, port)
+            return messages.Dialled(await corporate.open(target, _patience(rules)), None)
         if is_address(host):
-            return await self._connect([ip_address(host)], message, rules)
-        await self._names.admit(host)
+            return await self._connect([ip_address(host)], host, port, rules, corporate)
+        return await self._resolve_and_connect(host, port, rules, corporate)
+
+    async def _resolve_and_connect(
+        self, host: str, port: int, rules: list[Rule], corporate: CorporateProxy | None
+    ) -> messages.Dialled:
         find = partial(self._lookups.find, host, before_asking=partial(self._recorder.event, "lookup", name=host))
         found = await find(limits.LOOKUP_TTL_FLOOR_SECONDS)
         try:
             if not found.addresses:
-                raise UpstreamFailed(f"cannot resolve {host}: {found.failure}")
-            return await self._connect(found.addresses, message, rules)
+                hint = "; if only the corporate proxy can, set `upstream.proxy.lookup: proxy`" if corporate else ""
+                raise UpstreamFailed(f"cannot resolve {host}: {found.failure}{hint}")
+            return await self._connect(found.addresses, host, port, rules, corporate)
         except UpstreamFailed:
             # The host may have moved. A name that a rule spells out carries nothing, so it needs no floor.
             if self._judge.price_name(host) or (again := await find(1)).addresses in ((), found.addresses):
                 raise
-        return await self._connect(again.addresses, message, rules)
+        return await self._connect(again.addresses, host, port, rules, corporate)
 
     def _authorise(self, message: messages.Dial) -> list[Rule]:
         site = self._judge.site(message.host, message.port)
@@ -81,45 +106,35 @@ class Dialer:
                 raise Refused(refusal("the host needs an approval, and no grant was spent"))
         return rules
 
-    def _vet(self, found: Sequence[Address], message: messages.Dial, rules: list[Rule]) -> list[Address]:
+    def _vet(self, found: Sequence[Address], port: int, rules: list[Rule]) -> list[Address]:
         vetted, refusals = [], []
         for address in found:
-            verdict = self._judge.vet_address(address, message.port, rules, netlink.is_own_address(plain(address)))
+            verdict = self._judge.vet_address(address, port, rules, netlink.is_own_address(plain(address)))
             if verdict is None:
-                vetted.append((isinstance(address, IPv6Address) and address.ipv4_mapped) or address)
+                vetted.append(address)
                 continue
-            refusals.append(Refused(replace(verdict, rules=verdict.rules or message.rules), str(address)))
+            named = verdict.rules or tuple(rule.name for rule in rules)
+            refusals.append(Refused(replace(verdict, rules=named), str(address)))
             if verdict.severity == "critical":  # no honest name points there, whatever else it points to
                 raise refusals[-1]
         if not vetted:
             raise refusals[0]
         return vetted
 
-    async def _connect(self, found: Sequence[Address], message: messages.Dial, rules: list[Rule]) -> messages.Dialled:
-        candidates = [
-            (
-                socket.AF_INET if address.version == 4 else socket.AF_INET6,
-                socket.SOCK_STREAM,
-                0,
-                "",
-                (str(address), message.port),
-            )
-            for address in self._vet(found, message, rules)
-        ]
-        where = join_authority(message.host, message.port)
-        try:
-            async with asyncio.timeout(limits.CONNECT_SECONDS):
-                sock = await aiohappyeyeballs.start_connection(
-                    candidates, happy_eyeballs_delay=limits.NEXT_ADDRESS_SECONDS
-                )
-            with sock:
-                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_IDLE_SECONDS)
+    async def _connect(
+        self, found: Sequence[Address], host: str, port: int, rules: list[Rule], corporate: CorporateProxy | None
+    ) -> messages.Dialled:
+        vetted, seconds = self._vet(found, port, rules), _patience(rules)
+        if corporate is None:
+            async with connection(vetted, port, seconds, join_authority(host, port)) as sock:
                 address = sock.getpeername()[0]
                 return messages.Dialled(Descriptor(sock.detach()), address)
-        except TimeoutError:
-            raise UpstreamFailed(f"connecting to {where} timed out", timed_out=True) from None
-        except OSError as error:
-            cause = os.strerror(error.errno) if error.errno else "no address answered"
-            raise UpstreamFailed(f"cannot connect to {where}: {cause}") from None
+        *others, last = map(str, vetted[:2])
+        for address in others:
+            with suppress(UpstreamFailed):
+                return messages.Dialled(await corporate.open(join_authority(address, port), seconds / 2), address)
+        return messages.Dialled(await corporate.open(join_authority(last, port), seconds / len(vetted[:2])), last)
+
+
+def _patience(rules: list[Rule]) -> float:
+    return max(rule.spec.connect_timeout or limits.CONNECT_SECONDS for rule in rules)

@@ -5,9 +5,7 @@ from collections import deque
 from gatekeeper import limits
 from gatekeeper.control.approvals import Approvals
 from gatekeeper.control.dialer import Dialer
-from gatekeeper.control.lookup import Lookups
 from gatekeeper.control.names import Names
-from gatekeeper.control.store import Store
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc import messages
 from gatekeeper.ipc.channel import Channel
@@ -17,11 +15,11 @@ from gatekeeper.records.recorder import Recorder
 
 
 class ControlledSandbox:
-    def __init__(self, judge: Judge, recorder: Recorder, store: Store, lookups: Lookups, approvals: Approvals) -> None:
+    def __init__(self, judge: Judge, recorder: Recorder, names: Names, dialer: Dialer, approvals: Approvals) -> None:
         self.judge = judge
         self.recorder = recorder
-        self.names = Names(judge, store)
-        self.dialer = Dialer(judge, recorder, self.names, lookups)
+        self.names = names
+        self.dialer = dialer
         self.denials: deque[messages.Denial] = deque(maxlen=limits.REMEMBERED_DENIALS)
         self.watcher: Channel | None = None
         self._approvals = approvals

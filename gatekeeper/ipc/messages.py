@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from gatekeeper.ipc.wire import Message
 from gatekeeper.linux.files import Descriptor
-from gatekeeper.policy.model import Decision, Identity, Request, Severity
+from gatekeeper.policy.model import Decision, Identity, Request, Scheme, Severity
 
 Role = Literal["proxy", "broker", "control"]
 ApprovalState = Literal["pending", "approved", "denied", "used", "expired", "cancelled"]
@@ -43,9 +43,12 @@ class Listeners(Struct, frozen=True):
     dns_udp: Descriptor
     dns_tcp: Descriptor
     rejections: Descriptor
+    proxy: Descriptor | None
+    local: list[Descriptor]  # one for each port of localhost that leads to the host
 
     def copy(self) -> "Listeners":
-        return Listeners(*(getattr(self, name).copy() for name in self.__struct_fields__))
+        fixed = self.tcp.copy(), self.dns_udp.copy(), self.dns_tcp.copy(), self.rejections.copy()
+        return Listeners(*fixed, self.proxy and self.proxy.copy(), [listener.copy() for listener in self.local])
 
 
 class AddSandbox(Message, frozen=True):
@@ -86,6 +89,7 @@ class Attach(Message, frozen=True):
     command: list[str]
     mounts: list[str]
     limits: dict[str, float]
+    published: dict[int, int]  # from a port on the host to one in the sandbox
     user: str = ""
 
 
@@ -97,6 +101,15 @@ class Watch(Message, frozen=True):
     """Asks for a sandbox's refusals on this connection."""
 
     sandbox: Id
+
+
+class Visit(Message, frozen=True):
+    """A connection to a published port, and one to the sandbox's server. Control passes it to the proxy."""
+
+    sandbox: Id
+    port: Port
+    visitor: Descriptor
+    server: Descriptor
 
 
 class Detach(Message, frozen=True):
@@ -133,11 +146,15 @@ class Decided(Message, frozen=True):
     expires: int
 
 
-# Broker to supervisor.
+# Broker and control to supervisor.
 
 
 class OpenSecret(Message, frozen=True):
     credential: str
+
+
+class OpenProxyPassword(Message, frozen=True):
+    pass
 
 
 class SecretFile(Message, frozen=True):
@@ -159,11 +176,13 @@ class Leaf(Message, frozen=True):
 
 
 class OpenLane(Message, frozen=True):
-    """The socket carries plain HTTP that the sandbox sent, over TLS, to this host and port."""
+    """The socket carries, unencrypted, the requests that the sandbox sent to this origin."""
 
     sandbox: Id
+    scheme: Scheme
     host: Host
     port: Port
+    http2: bool
     socket: Descriptor
 
 
@@ -189,12 +208,13 @@ class Dial(Message, frozen=True):
     sandbox: Id
     host: Host
     port: Port
-    rules: tuple[str, ...]  # those that allowed it; their `private` ranges apply
+    rules: tuple[str, ...]  # those that allowed it; their `private` and `connect_to` apply
+    forwarded: bool = False  # to the corporate proxy itself; only for the broker
 
 
 class Dialled(Message, frozen=True):
     socket: Descriptor
-    address: str
+    address: str | None  # None if the corporate proxy chooses it
 
 
 class Ask(Message, frozen=True):

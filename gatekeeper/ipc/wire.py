@@ -12,7 +12,7 @@ from gatekeeper.errors import GatekeeperError
 from gatekeeper.linux.files import Descriptor
 from gatekeeper.policy.model import Refused, Verdict
 
-_MAX_DESCRIPTORS = 8
+_MAX_DESCRIPTORS = 8 + limits.LOCAL_PORTS
 
 Kind = Literal["call", "notice", "reply", "failure"]
 

@@ -4,11 +4,15 @@ import re
 from functools import lru_cache
 
 from gatekeeper.lanes.exchange import Origin, RequestHead
-from gatekeeper.policy.model import DEFAULT_PORTS, Refused, Request, Scheme, refusal
+from gatekeeper.policy.model import DEFAULT_PORTS, Headers, Refused, Request, Scheme, refusal
 from gatekeeper.policy.names import BadName, canonical_host, is_address, join_authority, split_authority
 from gatekeeper.text import clipped
 
 _ABSOLUTE = re.compile(r"(https?)://([^/?]*)(.*)", re.IGNORECASE | re.DOTALL)
+_NOT_A_TRAILER = re.compile(
+    rb"(host|te|connection|cookie|upgrade|expect|content.length|transfer.encoding)$|gatekeeper|.*(auth|method)",
+    re.IGNORECASE,
+)
 _MAX_AUTHORITY = 300
 
 
@@ -52,6 +56,12 @@ def agreed_request(head: RequestHead, origin: Origin) -> Request:
     if head.upgrade not in (None, "websocket"):
         raise Refused(refusal(f"an upgrade to {clipped(head.upgrade or '', 40)} cannot be judged"))
     return Request(head.method, origin.scheme, origin.host, origin.port, target, head.headers, head.upgrade)
+
+
+def passable_trailers(request: Request, trailers: Headers) -> Headers:
+    """Trailers come after the verdict, and some servers merge them into the head. None may restate it."""
+    stated = {name.lower() for name, _ in request.headers}
+    return [field for field in trailers if field[0].lower() not in stated and not _NOT_A_TRAILER.match(field[0])]
 
 
 def _origin_form(target: str, origin: Origin) -> str:

@@ -62,6 +62,7 @@ class Exchange(Protocol):
     head: RequestHead
     body: Body
     responded: bool
+    multiplexed: bool  # it arrived over HTTP/2
 
     async def send_interim(self, response: Response) -> None: ...
 

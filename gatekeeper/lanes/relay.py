@@ -2,7 +2,9 @@
 
 import logging
 import time
+from abc import ABC, abstractmethod
 
+from gatekeeper import limits
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc.channel import Peer
 from gatekeeper.ipc.wire import UpstreamFailed
@@ -12,16 +14,16 @@ from gatekeeper.lanes.asking import Asker
 from gatekeeper.lanes.exchange import Body, Exchange, Origin, WholeBody
 from gatekeeper.lanes.stream import ClientFailed
 from gatekeeper.lanes.transfer import Screen, Transfer
-from gatekeeper.lanes.upstreams import Upstreams
+from gatekeeper.lanes.upstreams import Route, Upstreams
 from gatekeeper.policy.judge import Judge
-from gatekeeper.policy.model import Refused, Request, Verdict
+from gatekeeper.policy.model import Refused, Request, Verdict, refusal
 from gatekeeper.records.recorder import Crossing, Recorder
 
 _log = logging.getLogger(__name__)
 _SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
 
 
-class Relay:
+class Relay(ABC):
     """One per sandbox and process. Proxy and broker each say in `dispatch` what they do with a verdict."""
 
     def __init__(self, judge: Judge, recorder: Recorder, control: Peer, upstreams: Upstreams) -> None:
@@ -29,11 +31,17 @@ class Relay:
         self.recorder = recorder
         self.upstreams = upstreams
         self.asker = Asker(control, judge.sandbox.id, judge.policy.config.approvals.max_body)
+        self._in_progress = 0
 
     async def handle(self, exchange: Exchange, origin: Origin) -> None:
         """Whatever goes wrong, the client gets an answer or an abort, and the server nothing unjudged."""
         crossing = Crossing.of_request(origin.host, origin.port, exchange.head.method, exchange.head.target)
+        self._in_progress += 1
         try:
+            if self._in_progress > limits.REQUESTS:
+                raise Refused(
+                    refusal(f"the sandbox already has {limits.REQUESTS} requests in progress", "Send fewer at once.")
+                )
             await self.dispatch(exchange, agreed_request(exchange.head, origin), crossing)
             return
         except Refused as refused:
@@ -56,11 +64,12 @@ class Relay:
             crossing.error = "gatekeeper failed internally"
             reply = replies.failure_response(500, crossing.error)
         finally:
+            self._in_progress -= 1
             self.recorder.finished(crossing)
         await replies.send_reply(exchange, reply)
 
-    async def dispatch(self, exchange: Exchange, request: Request, crossing: Crossing) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    async def dispatch(self, exchange: Exchange, request: Request, crossing: Crossing) -> None: ...
 
     def verdict_on(self, request: Request) -> Verdict:
         """`allow` or `ask`. Raises Refused."""
@@ -85,12 +94,15 @@ class Relay:
             verdict, data = await self.asker.for_request(exchange, request, verdict, crossing)
             body = WholeBody(data, sized=body.sized)
         repeatable = request.method in _SAFE_METHODS and body.done and not asked
-        silence = self.judge.site(request.host, request.port).silence(verdict)
+        site = self.judge.site(request.host, request.port)
+        pass_trailers = not asked and not site.reads_headers
         invite_body = exchange.head.expects_continue and not asked
+        forwarded = self.judge.is_forwarded(request, verdict)
         # A grant is spent by now, so an approved request does not risk a connection that has gone stale.
-        call = None if asked else self.upstreams.reuse(request, verdict, repeatable=repeatable)
+        route = Route(request, verdict, http2=exchange.multiplexed, forwarded=forwarded, once=asked)
+        call = self.upstreams.reuse(route, repeatable=repeatable)
         while True:
-            call = call or await self.upstreams.open(request, verdict, crossing, keep=not asked)
+            call = call or await self.upstreams.open(route, crossing)
             crossing.address = call.address
             try:
                 self.recorder.allowed(crossing, verdict)
@@ -98,7 +110,8 @@ class Relay:
                 call.release(complete=False)
                 raise
             try:
-                await Transfer(exchange, call, crossing, screen).run(outgoing, body, silence, invite_body=invite_body)
+                transfer = Transfer(exchange, call, crossing, screen, pass_trailers=pass_trailers)
+                await transfer.run(outgoing, body, site.silence(verdict), invite_body=invite_body)
                 return
             except UpstreamFailed as error:
                 if not (repeatable and call.reused and not call.heard and not error.timed_out):

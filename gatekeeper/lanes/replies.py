@@ -5,7 +5,7 @@ from http import HTTPStatus
 import msgspec
 
 from gatekeeper.lanes.exchange import Exchange, Response, WholeBody
-from gatekeeper.policy.model import Headers, Verdict
+from gatekeeper.policy.model import Headers, Verdict, refusal
 from gatekeeper.policy.names import INTERNAL_NAME
 
 
@@ -18,6 +18,10 @@ def json_response(status: int, content: object, headers: Headers | None = None) 
         (b"X-Content-Type-Options", b"nosniff"),
     ]
     return Response(status, HTTPStatus(status).phrase.encode(), fixed + (headers or [])), body
+
+
+def not_understood(error: Exception) -> Verdict:
+    return refusal(f"the request was not understood: {error}", "Send a well-formed request.")
 
 
 def refusal_response(verdict: Verdict, approval: str | None, status: int = 403) -> tuple[Response, bytes]:

@@ -8,11 +8,11 @@ import asyncio
 import socket
 import ssl
 import struct
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, cast
 
 from gatekeeper import limits
+from gatekeeper.ipc.wire import UpstreamFailed
 
 _NO_LINGER = struct.pack("ii", 1, 0)
 
@@ -25,6 +25,9 @@ class ClientFailed(Exception):
         self.timed_out = timed_out
 
 
+type Fault = type[ClientFailed] | type[UpstreamFailed]
+
+
 def reset_on_close(sock: Any) -> None:
     with suppress(OSError):
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
@@ -35,7 +38,7 @@ class Stream(asyncio.Protocol):
 
     _transport: asyncio.Transport
 
-    def __init__(self, fault: Callable[..., Exception]) -> None:
+    def __init__(self, fault: Fault) -> None:
         self.fault = fault
         self.buffered = 0
         self.ended = False  # nothing more will arrive
@@ -55,7 +58,7 @@ class Stream(asyncio.Protocol):
         self._timer_at = 0.0
 
     @staticmethod
-    async def over(sock: socket.socket, fault: Callable[..., Exception], first: bytes = b"") -> "Stream":
+    async def over(sock: socket.socket, fault: Fault, first: bytes = b"") -> "Stream":
         """Take over a connected socket, and the bytes already read from it."""
         stream = Stream(fault)
         stream.put_back(first)
@@ -66,6 +69,15 @@ class Stream(asyncio.Protocol):
     def idle(self) -> bool:
         """Open, with nothing waiting to be read."""
         return not (self.ended or self.buffered or self._closed)
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
+    @property
+    def congested(self) -> bool:
+        """Whether a writer should `flush` before it writes more."""
+        return self._writing_paused or self._closed or sum(map(len, self._unsent)) >= limits.STREAM_BUFFER_BYTES // 4
 
     @property
     def protocol(self) -> str | None:

@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 from gatekeeper import limits
 from gatekeeper.ipc.wire import UpstreamFailed
+from gatekeeper.lanes.agreement import passable_trailers
 from gatekeeper.lanes.exchange import Body, Call, Exchange, Response, Sink
-from gatekeeper.policy.model import Request
+from gatekeeper.policy.model import Headers, Request
 from gatekeeper.records.recorder import Crossing
 
 CONTINUE = Response(100, b"Continue", [])
@@ -15,11 +16,14 @@ type Screen = Callable[[Response, Body], tuple[Response, Body]]
 
 
 class Transfer:
-    def __init__(self, exchange: Exchange, call: Call, crossing: Crossing, screen: Screen | None = None) -> None:
+    def __init__(
+        self, exchange: Exchange, call: Call, crossing: Crossing, screen: Screen | None = None, *, pass_trailers: bool
+    ) -> None:
         self._exchange = exchange
         self._call = call
         self._crossing = crossing
         self._screen = screen
+        self._pass_trailers = pass_trailers
 
     async def run(self, request: Request, body: Body, silence: float, *, invite_body: bool) -> None:
         """`invite_body`: answer the client's `Expect: 100-continue` here."""
@@ -32,7 +36,7 @@ class Transfer:
             self._crossing.bytes_sent += len(first)
             sink.write(first)
             if body.done and len(first) < limits.STREAM_BUFFER_BYTES:
-                sink.end([])
+                sink.end(self._trailers(request, body))
                 await sink.flush()
                 await self._download(request)
                 complete = True
@@ -41,8 +45,11 @@ class Transfer:
         finally:
             self._call.release(complete=complete)
 
+    def _trailers(self, request: Request, body: Body) -> Headers:
+        return passable_trailers(request, body.trailers) if body.trailers and self._pass_trailers else []
+
     async def _both_ways(self, request: Request, body: Body, sink: Sink) -> bool:
-        upload = asyncio.create_task(self._upload(body, sink))
+        upload = asyncio.create_task(self._upload(request, body, sink))
         download = asyncio.create_task(self._download(request))
         try:
             await asyncio.wait((upload, download), return_when=asyncio.FIRST_COMPLETED)
@@ -54,7 +61,7 @@ class Transfer:
         finally:
             await _cancel(upload, download)
 
-    async def _upload(self, body: Body, sink: Sink) -> bool:
+    async def _upload(self, request: Request, body: Body, sink: Sink) -> bool:
         """False if the server stopped listening. It may have answered first."""
         try:
             while not body.done:
@@ -63,7 +70,7 @@ class Transfer:
                 data = body.take()
                 self._crossing.bytes_sent += len(data)
                 sink.write(data)
-            sink.end([])  # a request's trailers come after the verdict, so they are not passed on
+            sink.end(self._trailers(request, body))
             await sink.flush()
         except UpstreamFailed:
             return False
@@ -86,7 +93,7 @@ class Transfer:
         if request.upgrade is None:
             raise UpstreamFailed("the server switched protocols without being asked")
         from_client, to_client = self._exchange.switch_protocols(response)
-        upload = asyncio.create_task(self._upload(from_client, self._call.switched_sink()))
+        upload = asyncio.create_task(self._upload(request, from_client, self._call.switched_sink()))
         download = asyncio.create_task(self._pass_on(body, to_client))
         try:
             await asyncio.wait((upload, download), return_when=asyncio.FIRST_COMPLETED)

@@ -1,123 +1,140 @@
 """One sandbox's connections to servers. They are reused, but never for another credential or other rules."""
 
 import asyncio
-import ssl
-from collections.abc import Hashable
-from functools import cached_property
+from collections.abc import Awaitable, Callable, Hashable
+from functools import partial
 
 from gatekeeper import limits
 from gatekeeper.ipc import messages
 from gatekeeper.ipc.channel import Peer
 from gatekeeper.ipc.wire import UpstreamFailed
-from gatekeeper.lanes.exchange import Call
+from gatekeeper.lanes.exchange import Body, Call, Response, Sink
 from gatekeeper.lanes.http1.client import Http1Call
+from gatekeeper.lanes.http1.idle import IdleStreams
+from gatekeeper.lanes.http2.client import SharedConnections
+from gatekeeper.lanes.roots import Roots
 from gatekeeper.lanes.stream import Stream
 from gatekeeper.policy.model import Request, Verdict
 from gatekeeper.records.recorder import Crossing, Recorder
 
 
-class Roots:
-    """Verification of servers, built on first use: parsing the system's roots is slow."""
+class Route:
+    """How a request is to reach its server.
 
-    def __init__(self, pem: str) -> None:
-        self._pem = pem
+    `http2`: the client spoke it, so the server is offered it. `forwarded`: the connection is to the
+    corporate proxy, which takes whole URLs. `once`: the connection is not to be shared or reused.
+    """
 
-    @cached_property
-    def context(self) -> ssl.SSLContext:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.minimum_version = ssl.TLSVersion.TLSv1_2
-        context.options |= ssl.OP_NO_RENEGOTIATION
-        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-        context.set_alpn_protocols(["http/1.1"])
-        if self._pem:
-            context.load_verify_locations(cadata=self._pem)
-        return context
-
-
-class IdleStreams:
-    """Connections between requests, newest last."""
-
-    def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._idle: dict[Hashable, list[tuple[Stream, str | None, float]]] = {}
-        self._count = 0
-        self._sweeper: asyncio.TimerHandle | None = None
-
-    def take(self, key: Hashable, max_age: float) -> tuple[Stream, str | None] | None:
-        entries = self._idle.get(key)
-        while entries:
-            stream, address, since = entries.pop()
-            self._count -= 1
-            if stream.idle and self._loop.time() - since < max_age:
-                return stream, address
-            stream.close()
-        return None
-
-    def put(self, key: Hashable, stream: Stream, address: str | None) -> None:
-        if self._count >= limits.IDLE_UPSTREAMS:
-            stream.close()
-            return
-        self._idle.setdefault(key, []).append((stream, address, self._loop.time()))
-        self._count += 1
-        if self._sweeper is None:
-            self._sweeper = self._loop.call_later(1, self._sweep)
-
-    def close(self) -> None:
-        if self._sweeper is not None:
-            self._sweeper.cancel()
-        self._sweep(max_age=-1)
-
-    def _sweep(self, max_age: float = limits.IDLE_UPSTREAM_SECONDS) -> None:
-        everything, self._idle, self._count = self._idle, {}, 0
-        for key, entries in everything.items():
-            for stream, address, since in entries:
-                if stream.idle and self._loop.time() - since < max_age:
-                    self._idle.setdefault(key, []).append((stream, address, since))
-                    self._count += 1
-                else:
-                    stream.close()
-        self._sweeper = self._loop.call_later(1, self._sweep) if self._count else None
+    def __init__(self, request: Request, verdict: Verdict, *, http2: bool, forwarded: bool, once: bool) -> None:
+        self.request = request
+        self.verdict = verdict
+        self.http2 = http2 and not forwarded
+        self.forwarded = forwarded
+        # The rules are part of the key, since their `private` and `connect_to` chose the address.
+        self.key = None if once else (request.scheme, request.host, request.port, verdict.credential, verdict.rules)
 
 
 class Upstreams:
     def __init__(self, control: Peer, sandbox: str, recorder: Recorder, roots: Roots) -> None:
         self._control = control
-        self._recorder = recorder
         self._sandbox = sandbox
+        self._recorder = recorder
         self._roots = roots
         self._idle = IdleStreams()
+        self._shared = SharedConnections()
+        self._opening: dict[Hashable, asyncio.Event] = {}
 
-    async def dial(self, host: str, port: int, verdict: Verdict, crossing: Crossing) -> messages.Dialled:
+    async def dial(
+        self, host: str, port: int, verdict: Verdict, crossing: Crossing, *, forwarded: bool = False
+    ) -> messages.Dialled:
         """Raises Refused; or UpstreamFailed, after recording that the crossing was allowed."""
+        dial = messages.Dial(self._sandbox, host, port, verdict.rules, forwarded)
         try:
-            dialled = await self._control.call(
-                messages.Dial(self._sandbox, host, port, verdict.rules), messages.Dialled
-            )
+            dialled = await self._control.call(dial, messages.Dialled, limits.DIAL_SECONDS)
         except UpstreamFailed:
             self._recorder.allowed(crossing, verdict)
             raise
         crossing.address = dialled.address
         return dialled
 
-    def reuse(self, request: Request, verdict: Verdict, *, repeatable: bool) -> Call | None:
-        key = _key(request, verdict)
-        found = self._idle.take(key, limits.IDLE_UPSTREAM_SECONDS if repeatable else limits.IDLE_UPSTREAM_WRITE_SECONDS)
-        if found is None:
+    def reuse(self, route: Route, *, repeatable: bool) -> Call | None:
+        if route.key is None:
             return None
-        stream, address = found
-        return Http1Call(stream, address, lambda: self._idle.put(key, stream, address), reused=True)
+        if route.http2 and (shared := self._shared.call(route.key)):
+            return shared
+        if route.http2 and route.request.scheme == "http":
+            return None
+        found = self._idle.take(
+            route.key, limits.IDLE_UPSTREAM_SECONDS if repeatable else limits.IDLE_UPSTREAM_WRITE_SECONDS
+        )
+        return None if found is None else self._http1(route, *found, reused=True)
 
-    async def open(self, request: Request, verdict: Verdict, crossing: Crossing, *, keep: bool) -> Call:
-        dialled = await self.dial(request.host, request.port, verdict, crossing)
-        stream, address = await Stream.over(dialled.socket.into_socket(), UpstreamFailed), dialled.address
-        key = _key(request, verdict)
-        when_idle = (lambda: self._idle.put(key, stream, address)) if keep else stream.close
-        return Http1Call(stream, address, when_idle, tls=self._roots.context if request.scheme == "https" else None)
+    async def open(self, route: Route, crossing: Crossing) -> Call:
+        settled = asyncio.Event()
+        # A burst of streams waits for the first one's connection, instead of each making its own.
+        first = self._opening.setdefault(route.key, settled) if route.http2 and route.key is not None else settled
+        if first is not settled:
+            await first.wait()
+            if shared := self._shared.call(route.key):
+                return shared
 
-    def close(self) -> None:
+        def settle() -> None:
+            settled.set()
+            if self._opening.get(route.key) is settled:
+                del self._opening[route.key]
+
+        try:
+            request = route.request
+            dialled = await self.dial(request.host, request.port, route.verdict, crossing, forwarded=route.forwarded)
+            stream = await Stream.over(dialled.socket.into_socket(), UpstreamFailed)
+        except BaseException:
+            settle()
+            raise
+        return _FirstCall(stream, dialled.address, partial(self._negotiate, route, stream, dialled.address), settle)
+
+    async def close(self) -> None:
         self._idle.close()
+        await self._shared.close()
+
+    async def _negotiate(self, route: Route, stream: Stream, address: str | None) -> Call:
+        secure = route.request.scheme == "https"
+        if secure:
+            await stream.start_tls(self._roots.context(http2=route.http2), route.request.host)
+        # Without TLS, a client that spoke HTTP/2 unprompted knows that its server does.
+        if stream.protocol == "h2" or (route.http2 and not secure):
+            return self._shared.adopt(route.key, stream, address)
+        return self._http1(route, stream, address, reused=False)
+
+    def _http1(self, route: Route, stream: Stream, address: str | None, *, reused: bool) -> Call:
+        when_idle = stream.close if route.key is None else partial(self._idle.put, route.key, stream, address)
+        return Http1Call(stream, address, when_idle, reused=reused, whole_url=route.forwarded)
 
 
-def _key(request: Request, verdict: Verdict) -> Hashable:
-    # The rules are part of it, since their `private` ranges are what let the address through.
-    return request.scheme, request.host, request.port, verdict.credential, verdict.rules
+class _FirstCall:
+    """The first request on a connection. The TLS handshake, which chooses the protocol, waits for `start`."""
+
+    reused = False
+
+    def __init__(
+        self, stream: Stream, address: str | None, negotiate: Callable[[], Awaitable[Call]], settle: Callable[[], None]
+    ) -> None:
+        self.address = address
+        self.heard = False
+        self._call: Call = Http1Call(stream, address, stream.close)
+        self._negotiate = negotiate
+        self._settle = settle
+
+    async def start(self, request: Request, body: Body, silence: float) -> Sink:
+        self._call = await self._negotiate()
+        self._settle()
+        return await self._call.start(request, body, silence)
+
+    async def response(self) -> tuple[Response, Body]:
+        return await self._call.response()
+
+    def switched_sink(self) -> Sink:
+        return self._call.switched_sink()
+
+    def release(self, *, complete: bool) -> None:
+        self._settle()
+        self._call.release(complete=complete)

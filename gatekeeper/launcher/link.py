@@ -30,15 +30,17 @@ class Link:
     def prepare(self, spec: Spec) -> messages.Provisions:
         return self._client.call(messages.Prepare(spec.claims), messages.Provisions)
 
-    def attach(self, spec: Spec, namespace: Descriptor, process: Descriptor) -> None:
+    def attach(self, spec: Spec, namespace: Descriptor, process: Descriptor) -> str:
+        """Gives the sandbox's id."""
         command = [clipped(_valid(word), _WORD_CHARACTERS) for word in spec.command[:_COMMAND_WORDS]]
         if len(spec.command) > _COMMAND_WORDS:
             command.append(f"[{len(spec.command) - _COMMAND_WORDS} more arguments]")
         mounts = [_valid(str(mount)) for mount in spec.mounts]
         bounds = {} if spec.timeout is None else {"timeout": spec.timeout}
-        request = messages.Attach(spec.claims, namespace, process, command, mounts, bounds)
+        request = messages.Attach(spec.claims, namespace, process, command, mounts, bounds, spec.published)
         self._sandbox = self._client.call(request, messages.Attached).sandbox
         self._client.call(messages.Watch(self._sandbox), Done)
+        return self._sandbox
 
     def receive(self) -> None:
         try:

@@ -10,6 +10,7 @@ from pathlib import Path
 from gatekeeper.launcher.bubblewrap import Sandbox
 from gatekeeper.launcher.link import Link
 from gatekeeper.launcher.notices import Notices, tell
+from gatekeeper.launcher.publishing import published
 from gatekeeper.launcher.spec import Spec
 from gatekeeper.launcher.terminal import Terminal, caller_has_terminal
 from gatekeeper.state import StateDir
@@ -36,9 +37,13 @@ def run(spec: Spec, socket: Path, state: StateDir) -> int:
     sandbox = Sandbox(spec, link.prepare(spec), terminal.slave if terminal else None)
     status = None
     try:
-        link.attach(spec, sandbox.wait_until_ready(), sandbox.process.copy())
-        signals = _catch_signals()
-        with terminal.relaying() if terminal else nullcontext():
+        namespace = sandbox.wait_until_ready()
+        sandbox_id = link.attach(spec, namespace.copy(), sandbox.process.copy())
+        with (
+            published(spec.published, namespace, sandbox_id, socket),
+            terminal.relaying() if terminal else nullcontext(),
+        ):
+            signals = _catch_signals()
             sandbox.release()
             in_time = _supervise(sandbox, link, terminal, signals, spec.timeout)
         status = sandbox.stop() if in_time else TIMED_OUT

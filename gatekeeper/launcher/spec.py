@@ -61,3 +61,4 @@ class Spec:
     mounts: tuple[Mount, ...]
     environment: dict[str, str]
     timeout: float | None
+    published: dict[int, int]  # from a port on the host to one in the sandbox

@@ -1,7 +1,7 @@
 """The policy as a whole, and as one sandbox meets it. Proxy, broker and control all ask this code."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import partial
 from ipaddress import ip_address
 
@@ -11,9 +11,9 @@ from gatekeeper import limits
 from gatekeeper.config import schema
 from gatekeeper.policy import addresses
 from gatekeeper.policy.addresses import Address, AddressClass
-from gatekeeper.policy.model import DEFAULT_RULE, Identity, Refused, Verdict, refusal
+from gatekeeper.policy.model import DEFAULT_RULE, Identity, Refused, Request, Verdict, refusal
 from gatekeeper.policy.name_caps import cap_exceeded, name_cost
-from gatekeeper.policy.names import is_address, is_canonical, is_metadata_name, join_authority
+from gatekeeper.policy.names import LOCALHOST, is_address, is_canonical, is_metadata_name, join_authority
 from gatekeeper.policy.patterns import HostIndex, pattern_network
 from gatekeeper.policy.rules import WEB_PORTS, Rule, in_scope
 from gatekeeper.policy.site import Site, denied_by
@@ -34,6 +34,8 @@ class Policy:
         self.index = HostIndex[Rule]()
         for rule in self.rules:
             self.index.add(rule.spec.hosts, rule)
+        self.bypassed = HostIndex[None]()
+        self.bypassed.add(config.upstream.proxy.bypass if config.upstream.proxy else (), None)
         self.credential_index = HostIndex[str]()
         for name, credential in config.credentials.items():
             self.credential_index.add(credential.hosts, name)
@@ -57,6 +59,23 @@ class Judge:
         patterns = (pattern for rule in self.rules() if rule.action != "deny" for pattern in rule.spec.hosts)
         return [network for pattern in patterns if (network := pattern_network(pattern))]
 
+    def local_ports(self) -> list[int]:
+        """The ports of the sandbox's own loopback that a rule leads to the host's."""
+        rules = (rule for rule in self.rules() if rule.spec.connect_to and LOCALHOST in rule.spec.hosts)
+        return sorted({port for rule in rules for port in rule.ports or ()})
+
+    def is_chained(self, host: str) -> bool:
+        """Whether a host is reached through the corporate proxy, if no rule gives it a `connect_to`."""
+        return self.policy.config.upstream.proxy is not None and not any(self.policy.bypassed.find(host))
+
+    def is_forwarded(self, request: Request, verdict: Verdict) -> bool:
+        """Whether a request goes to the corporate proxy as a whole URL. Only the broker may send those."""
+        proxy = self.policy.config.upstream.proxy
+        if proxy is None or proxy.lookup == "local" or request.scheme != "http" or request.upgrade is not None:
+            return False
+        deciding = (rule for rule in self.site(request.host, request.port).rules if rule.name in verdict.rules)
+        return self.is_chained(request.host) and not any(rule.spec.connect_to for rule in deciding)
+
     def price_name(self, name: str) -> int:
         """What a name costs of the sandbox's budget. Raises Refused if it must not resolve."""
         found = self._find(name)
@@ -76,7 +95,7 @@ class Judge:
             site = self._sites[host, port] = self._build_site(host, port)
         return site
 
-    def vet_address(self, address: Address, port: int, rules: Iterable[Rule], is_own: bool) -> Verdict | None:
+    def vet_address(self, address: Address, port: int, rules: Sequence[Rule], is_own: bool) -> Verdict | None:
         """Why an address must not be dialled for these rules. `is_own`: it is one of this host's."""
         kind = addresses.classify(address, self.policy.metadata)
         if kind is AddressClass.METADATA:
@@ -90,7 +109,7 @@ class Judge:
         ]
         if denies:
             return denied_by(denies)
-        if kind is AddressClass.SPECIAL or is_own:
+        if (kind is AddressClass.SPECIAL or is_own) and not any(rule.spec.connect_to for rule in rules):
             opened = [*self.policy.private, *addresses.networks(n for r in rules for n in r.spec.private)]
             if not addresses.within(addresses.plain(address), opened):
                 what = "an address of this host" if is_own else "a private or special address"

@@ -9,6 +9,7 @@ import re
 
 MAX_NAME_LENGTH = 253
 INTERNAL_NAME = "gatekeeper.internal"
+LOCALHOST = "localhost"
 
 _LABEL = re.compile(r"[a-z0-9_-]{1,63}")
 # inet_aton and URL parsers read a name that ends like this as an address: 2130706433, 0x7f.1, 0177.0.0.1.

@@ -17,7 +17,7 @@ from gatekeeper.policy.rules import Rule
 # Many frameworks act on these instead of the request's own method.
 _METHOD_OVERRIDES = frozenset({b"x-http-method-override", b"x-http-method", b"x-method-override"})
 _SEVERITY_ORDER = {"critical": 0, "high": 1, None: 1, "low": 2}
-_ECHOING_METHODS = frozenset({"TRACE", "TRACK"})
+ECHOING_METHODS = frozenset({"TRACE", "TRACK"})
 
 
 class Site:
@@ -40,6 +40,8 @@ class Site:
         self.raw = not self.terminated and any(rule.raw for rule in rules)
         self._credential_refusal = credential_refusal
         self._reads = frozenset[str]().union(*(rule.reads for rule in rules))
+        self.reads_headers = "request.headers" in self._reads
+        self.prefers_http2 = any(rule.spec.http2 for rule in rules)
         self._timeouts = {rule.name: rule.spec.idle_timeout for rule in rules if rule.spec.idle_timeout}
         self._verdicts: dict[tuple[Rule, ...], Verdict] = {}
         constants = {
@@ -72,7 +74,7 @@ class Site:
         if request.scheme != "https":
             reason = f"credential '{verdict.credential}' is sent only over TLS"
             return Verdict("deny", reason, verdict.rules, severity="high", next="Use https.")
-        if not _ECHOING_METHODS.isdisjoint(_methods(request)):
+        if not ECHOING_METHODS.isdisjoint(_methods(request)):
             reason = f"TRACE would echo credential '{verdict.credential}'"
             return Verdict("deny", reason, verdict.rules, severity="high")
         if refused := self._credential_refusal(verdict.credential):

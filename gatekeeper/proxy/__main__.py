@@ -2,7 +2,7 @@ import socket
 
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc import messages
-from gatekeeper.lanes.upstreams import Roots
+from gatekeeper.lanes.roots import Roots
 from gatekeeper.linux import confine, seccomp
 from gatekeeper.policy.judge import Judge
 from gatekeeper.proxy.leaves import Leaves
@@ -13,7 +13,7 @@ from gatekeeper.worker import Worker, run_worker
 
 class Proxy(Worker[ProxiedSandbox]):
     def __init__(self, link: socket.socket) -> None:
-        super().__init__(link, {"control": {}, "broker": {}})
+        super().__init__(link, {"control": {messages.Visit: self._visit}, "broker": {}})
         self._leaves = Leaves(self.peers["broker"])
 
     async def start(self, setup: messages.Setup) -> None:
@@ -28,6 +28,9 @@ class Proxy(Worker[ProxiedSandbox]):
             Recorder(self.journal, message.sandbox, control.notify),
         )
         return ProxiedSandbox(message.listeners, judge, recorder, control, broker, self._roots, self._leaves)
+
+    async def _visit(self, message: messages.Visit) -> None:
+        self.sandbox(message.sandbox).visit(message)
 
 
 def _confine() -> None:

@@ -12,24 +12,46 @@ from gatekeeper.ipc.wire import UpstreamFailed
 from gatekeeper.lanes import hello
 from gatekeeper.lanes.agreement import check_server_name
 from gatekeeper.lanes.exchange import Origin
-from gatekeeper.lanes.http1 import heads, server
+from gatekeeper.lanes.http1 import heads
+from gatekeeper.lanes.http1 import server as http1_server
+from gatekeeper.lanes.http2 import server as http2_server
+from gatekeeper.lanes.http2.connection import PREFACE
 from gatekeeper.lanes.stream import ClientFailed, Stream, reset_on_close
 from gatekeeper.lanes.tunnel import tunnel
 from gatekeeper.policy.model import Refused, Scheme, Severity, refusal
 from gatekeeper.policy.names import INTERNAL_NAME
 from gatekeeper.policy.site import Site
-from gatekeeper.proxy.leaves import PROTOCOLS, Leaves
+from gatekeeper.proxy.leaves import Leaves
 from gatekeeper.proxy.relay import ProxyRelay
 from gatekeeper.records.recorder import Crossing
 from gatekeeper.tasks import until_readable
 
 
+async def receive(sock: socket.socket, deadline: float) -> bytes | None:
+    """Empty at the end of the stream; None at the deadline."""
+    while True:
+        try:
+            return sock.recv(65536)
+        except BlockingIOError:
+            pass
+        except OSError:
+            return b""
+        try:
+            async with asyncio.timeout_at(deadline):
+                await until_readable(sock.fileno())
+        except TimeoutError:
+            return None
+
+
 class Connection:
-    def __init__(self, sock: socket.socket, site: Site, relay: ProxyRelay, leaves: Leaves) -> None:
+    """`early` is what the client sent behind a CONNECT request."""
+
+    def __init__(self, sock: socket.socket, site: Site, relay: ProxyRelay, leaves: Leaves, early: bytes = b"") -> None:
         self._sock = sock
         self._site = site
         self._relay = relay
         self._leaves = leaves
+        self._early = early
         self._crossing = Crossing("tcp", site.host, site.port)
 
     async def serve(self) -> None:
@@ -50,18 +72,25 @@ class Connection:
     async def _choose_lane(self) -> None:
         site = self._site
         if site.raw and not site.barred:
-            await self._tunnel(b"")
+            await self._tunnel(self._early)
             return
         barred = None if site.host == INTERNAL_NAME else site.barred
         patience = limits.BARRED_WAIT_SECONDS if barred else limits.HANDSHAKE_SECONDS
-        first = await self._receive(asyncio.get_running_loop().time() + patience)
+        deadline = asyncio.get_running_loop().time() + patience
+        first = self._early or await receive(self._sock, deadline)
+        while (
+            first and first != PREFACE and PREFACE.startswith(first) and (more := await receive(self._sock, deadline))
+        ):
+            first += more
         if first and first[0] == hello.HANDSHAKE_RECORD:
             self._crossing.kind = "tls"
             await self._serve_tls(first)
+        elif first and first.startswith(PREFACE):
+            await self._serve_http(await Stream.over(self._sock, ClientFailed, first), "http", http2=True)
         elif barred and not (first and heads.could_begin_request(first)):
             raise Refused(barred)
         elif first:
-            await self._serve_http(await Stream.over(self._sock, ClientFailed, first), "http")
+            await self._serve_http(await Stream.over(self._sock, ClientFailed, first), "http", http2=False)
         elif first is None:
             advice = "If the server speaks first, the rule needs `protocol: tcp`."
             raise Refused(refusal("the client sent nothing", advice, "low"))
@@ -76,7 +105,7 @@ class Connection:
         try:
             client_hello = reader.feed(first)
             while client_hello is None:
-                if not (data := await self._receive(deadline)):
+                if not (data := await receive(self._sock, deadline)):
                     raise hello.BadHello("it was never finished")
                 client_hello = reader.feed(data)
         except hello.BadHello as error:
@@ -89,10 +118,14 @@ class Connection:
 
     async def _terminate(self, client_hello: hello.Hello, received: bytes) -> None:
         site, offered = self._site, client_hello.protocols
-        if offered and not any(name.encode() in offered for name in (*PROTOCOLS, "http/1.0")):
+        speaks_http1 = not offered or b"http/1.1" in offered or b"http/1.0" in offered
+        http2 = b"h2" in offered and (site.prefers_http2 or not speaks_http1)
+        if not (http2 or speaks_http1):
             wanted = b", ".join(offered[:4]).decode("latin-1")
-            raise Refused(refusal(f"the client offers only {wanted}, and this host's rules need HTTP/1.1"))
-        context = await self._leaves.context(self._relay.judge.sandbox.id, site.host, site.port)
+            raise Refused(refusal(f"the client offers only {wanted}, and this host's rules need HTTP"))
+        context = await self._leaves.context(
+            self._relay.judge.sandbox.id, site.host, site.port, "h2" if http2 else "http/1.1"
+        )
         stream = await Stream.over(self._sock, ClientFailed, received)
         try:
             await stream.start_tls(context)
@@ -106,12 +139,16 @@ class Connection:
             stream.abort()
             raise
         else:
-            await self._serve_http(stream, "https")
+            await self._serve_http(stream, "https", http2=http2)
 
-    async def _serve_http(self, stream: Stream, scheme: Scheme) -> None:
+    async def _serve_http(self, stream: Stream, scheme: Scheme, *, http2: bool) -> None:
         site, relay = self._site, self._relay
         handle = partial(relay.handle, origin=Origin(scheme, site.host, site.port))
-        await server.serve(stream, handle, partial(relay.recorder.refused, Crossing("http", site.host, site.port)))
+        on_malformed = partial(relay.recorder.refused, Crossing("http", site.host, site.port))
+        if http2:
+            await http2_server.serve(stream, scheme, handle, on_malformed)
+        else:
+            await http1_server.serve(stream, handle, on_malformed)
 
     async def _tunnel(self, first: bytes) -> None:
         site, relay, crossing = self._site, self._relay, self._crossing
@@ -124,21 +161,6 @@ class Connection:
         with dialled.socket.into_socket() as upstream:
             relay.recorder.allowed(crossing, verdict)
             await tunnel(self._sock, upstream, first, crossing, site.silence(verdict))
-
-    async def _receive(self, deadline: float) -> bytes | None:
-        """Empty at the end of the stream; None at the deadline."""
-        while True:
-            try:
-                return self._sock.recv(65536)
-            except BlockingIOError:
-                pass
-            except OSError:
-                return b""
-            try:
-                async with asyncio.timeout_at(deadline):
-                    await until_readable(self._sock.fileno())
-            except TimeoutError:
-                return None
 
     def _turn_away(self, alert: bytes) -> None:
         if self._crossing.kind == "tls":

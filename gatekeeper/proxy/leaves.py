@@ -9,8 +9,6 @@ from gatekeeper import limits
 from gatekeeper.ipc import messages
 from gatekeeper.ipc.channel import Peer
 
-PROTOCOLS = ("http/1.1",)
-
 
 class Leaves:
     """`scratch` is in the proxy's private /tmp: the ssl module loads a key only from a path."""
@@ -18,33 +16,33 @@ class Leaves:
     def __init__(self, broker: Peer, scratch: Path = Path("/tmp/leaf.pem")) -> None:
         self._broker = broker
         self._scratch = scratch
-        self._contexts: dict[str, tuple[ssl.SSLContext, float, float]] = {}
+        self._contexts: dict[tuple[str, str], tuple[ssl.SSLContext, float, float]] = {}
         self._issuing = asyncio.Lock()
 
-    async def context(self, sandbox: str, host: str, port: int) -> ssl.SSLContext:
-        if context := self._current(host):
+    async def context(self, sandbox: str, host: str, port: int, protocol: str = "http/1.1") -> ssl.SSLContext:
+        if context := self._current(host, protocol):
             return context
         async with self._issuing:
-            if context := self._current(host):
+            if context := self._current(host, protocol):
                 return context
             leaf = await self._broker.call(messages.IssueLeaf(sandbox, host, port), messages.Leaf)
-            context = self._load(leaf.pem)
+            context = self._load(leaf.pem, protocol)
             if len(self._contexts) >= limits.CACHED_CERTIFICATES:
                 del self._contexts[next(iter(self._contexts))]
-            self._contexts[host] = context, leaf.issued_at, leaf.issued_at + limits.LEAF_SECONDS / 2
+            self._contexts[host, protocol] = context, leaf.issued_at, leaf.issued_at + limits.LEAF_SECONDS / 2
             return context
 
-    def _current(self, host: str) -> ssl.SSLContext | None:
+    def _current(self, host: str, protocol: str) -> ssl.SSLContext | None:
         # By the wall clock, which clients check against: a monotonic one stops while the host sleeps.
-        context, issued_at, renew_at = self._contexts.get(host, (None, 0.0, 0.0))
+        context, issued_at, renew_at = self._contexts.get((host, protocol), (None, 0.0, 0.0))
         return context if issued_at <= time.time() < renew_at else None
 
-    def _load(self, pem: bytes) -> ssl.SSLContext:
+    def _load(self, pem: bytes, protocol: str) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.minimum_version = ssl.TLSVersion.TLSv1_2
         context.options |= ssl.OP_NO_RENEGOTIATION
         context.num_tickets = 1
-        context.set_alpn_protocols(PROTOCOLS)
+        context.set_alpn_protocols([protocol])
         self._scratch.write_bytes(pem)
         try:
             context.load_cert_chain(self._scratch)

@@ -8,13 +8,18 @@ from functools import partial
 from gatekeeper import limits
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc.channel import Peer
-from gatekeeper.ipc.messages import Listeners
+from gatekeeper.ipc.messages import Listeners, Visit
 from gatekeeper.ipc.wire import Done
+from gatekeeper.lanes.roots import Roots
 from gatekeeper.lanes.stream import reset_on_close
-from gatekeeper.lanes.upstreams import Roots, Upstreams
+from gatekeeper.lanes.tunnel import tunnel
+from gatekeeper.lanes.upstreams import Upstreams
+from gatekeeper.linux.files import Descriptor
 from gatekeeper.policy.judge import Judge
-from gatekeeper.policy.model import refusal
+from gatekeeper.policy.model import Verdict, refusal
+from gatekeeper.policy.names import LOCALHOST
 from gatekeeper.proxy.connection import Connection
+from gatekeeper.proxy.explicit import ExplicitProxy
 from gatekeeper.proxy.leaves import Leaves
 from gatekeeper.proxy.pool import Pool
 from gatekeeper.proxy.rejections import Rejections
@@ -48,10 +53,20 @@ class ProxiedSandbox:
         self._connections = Tasks()
         self._resolver = Resolver(listeners.dns_udp.into_socket(), judge, recorder, self._pool)
         self._rejections = Rejections(listeners.rejections.into_socket(), judge, recorder, self._pool)
-        self._acceptors = [
-            Acceptor(listeners.tcp.into_socket(), partial(self._accepted, self._serve_transparent)),
-            Acceptor(listeners.dns_tcp.into_socket(), partial(self._accepted, self._resolver.serve_tcp)),
+        services: list[tuple[Descriptor | None, Service]] = [
+            (listeners.tcp, self._serve_transparent),
+            (listeners.dns_tcp, self._resolver.serve_tcp),
+            (listeners.proxy, ExplicitProxy(self._relay, self._pool, leaves).serve),
+            *((listener, self._serve_local) for listener in listeners.local),
         ]
+        self._acceptors = [
+            Acceptor(listener.into_socket(), partial(self._accepted, service))
+            for listener, service in services
+            if listener
+        ]
+
+    def visit(self, visit: Visit) -> None:
+        self._accepted(partial(self._serve_visitor, visit.server, visit.port), visit.visitor.into_socket())
 
     async def close(self) -> None:
         """Deal with what the sandbox sent last, then let go of everything."""
@@ -61,7 +76,7 @@ class ProxiedSandbox:
         self._rejections.close()
         await self._resolver.close()
         await self._connections.stop(limits.DRAIN_SECONDS)
-        self._relay.close()
+        await self._relay.close()
         self._recorder.flush()
         with suppress(GatekeeperError):
             await self._control.call(Done(), Done)  # control has now had every notice
@@ -80,6 +95,18 @@ class ProxiedSandbox:
     async def _serve(service: Service, sock: socket.socket) -> None:
         with sock:
             await service(sock)
+
+    async def _serve_local(self, sock: socket.socket) -> None:
+        await Connection(sock, self._judge.site(LOCALHOST, sock.getsockname()[1]), self._relay, self._leaves).serve()
+
+    async def _serve_visitor(self, server: Descriptor, port: int, visitor: socket.socket) -> None:
+        crossing = Crossing("publish", LOCALHOST, port)
+        with server.into_socket() as sock, suppress(GatekeeperError):  # without a record, nothing is relayed
+            self._recorder.allowed(crossing, Verdict("allow", "published by the launcher", (f"--publish {port}",)))
+            try:
+                await tunnel(sock, visitor, b"", crossing, limits.SILENCE_SECONDS)
+            finally:
+                self._recorder.finished(crossing)
 
     async def _serve_transparent(self, sock: socket.socket) -> None:
         address, port = sock.getsockname()  # a transparent socket keeps the address that the client aimed at

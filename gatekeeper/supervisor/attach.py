@@ -15,7 +15,8 @@ from gatekeeper.ipc.messages import Listeners
 from gatekeeper.ipc.wire import Failure, Message, Packet
 from gatekeeper.linux import namespaces, netlink, nftables
 from gatekeeper.linux.files import Descriptor
-from gatekeeper.supervisor.ruleset import LISTENER_PORT, LOG_GROUP
+from gatekeeper.policy.judge import Judge
+from gatekeeper.supervisor.ruleset import LISTENER_PORT, LOG_GROUP, render
 from gatekeeper.tasks import until_readable
 
 _REPLY, _NAMESPACE = 3, 4
@@ -29,7 +30,7 @@ class _Wired(Message, frozen=True):
     listeners: Listeners
 
 
-async def attach(namespace: Descriptor, ruleset: str) -> Listeners:
+async def attach(namespace: Descriptor, judge: Judge) -> Listeners:
     """The work is done in a child, since entering a user namespace cannot be undone."""
     if os.path.samestat(os.fstat(namespace.fileno()), Path("/proc/self/ns/net").stat()):
         raise GatekeeperError("that is the daemon's own network namespace")
@@ -38,7 +39,7 @@ async def attach(namespace: Descriptor, ruleset: str) -> Listeners:
         with far:
             child = os.fork()
             if child == 0:
-                _child(far.fileno(), namespace.fileno(), ruleset)
+                _child(far.fileno(), namespace.fileno(), judge)
         try:
             await asyncio.wait_for(until_readable(near.fileno()), limits.CALL_SECONDS)
             packet = Packet.receive(near)
@@ -52,7 +53,7 @@ async def attach(namespace: Descriptor, ruleset: str) -> Listeners:
     return packet.reply(_Wired).listeners
 
 
-def _child(reply: int, namespace: int, ruleset: str) -> NoReturn:
+def _child(reply: int, namespace: int, judge: Judge) -> NoReturn:
     try:
         signal.set_wakeup_fd(-1)
         # libnftables aborts on a descriptor above 1023, so make room low down.
@@ -61,7 +62,7 @@ def _child(reply: int, namespace: int, ruleset: str) -> NoReturn:
         os.dup2(namespace, _NAMESPACE)
         os.closerange(_NAMESPACE + 1, 2**31 - 1)
         try:
-            packet = Packet.of("reply", 0, _Wired(_wire(ruleset)))
+            packet = Packet.of("reply", 0, _Wired(_wire(judge)))
         except (GatekeeperError, OSError) as error:
             packet = Packet.of("failure", 0, Failure(f"cannot set up the sandbox's network: {error}"))
         packet.send(socket.socket(fileno=_REPLY))
@@ -69,7 +70,7 @@ def _child(reply: int, namespace: int, ruleset: str) -> NoReturn:
         os._exit(0)
 
 
-def _wire(ruleset: str) -> Listeners:
+def _wire(judge: Judge) -> Listeners:
     namespaces.enter_network(_NAMESPACE)
     if others := [name for _, name in socket.if_nameindex() if name not in _INERT_INTERFACES]:
         raise GatekeeperError(f"it has an interface other than loopback: {', '.join(others)}")
@@ -85,7 +86,7 @@ def _wire(ruleset: str) -> Listeners:
     dns_udp.bind(("0.0.0.0", 53))
     rejections = netlink.open_packet_log(LOG_GROUP)
 
-    nftables.load(ruleset)
+    nftables.load(render(judge))
     netlink.add_local_default_route(socket.AF_INET)
     try:
         # Without a route, an IPv6 attempt would fail before the ruleset could log it.
@@ -93,4 +94,18 @@ def _wire(ruleset: str) -> Listeners:
     except OSError as error:
         if error.errno not in (errno.EAFNOSUPPORT, errno.ENOTSUP, errno.EACCES):  # IPv6 is off
             raise
-    return Listeners(*(Descriptor(sock.detach()) for sock in (tcp, dns_udp, dns_tcp, rejections)))
+    proxy_port = judge.policy.config.sandbox.proxy_port
+    return Listeners(
+        Descriptor(tcp.detach()),
+        Descriptor(dns_udp.detach()),
+        Descriptor(dns_tcp.detach()),
+        Descriptor(rejections.detach()),
+        _loopback_listener(proxy_port) if proxy_port else None,
+        [_loopback_listener(port) for port in judge.local_ports()],
+    )
+
+
+def _loopback_listener(port: int) -> Descriptor:
+    listener = socket.create_server(("127.0.0.1", port), backlog=limits.CONNECTIONS)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return Descriptor(listener.detach())

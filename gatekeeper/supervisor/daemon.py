@@ -27,7 +27,7 @@ from gatekeeper.policy.model import Identity
 from gatekeeper.records.journal import Journal, RecordNotWritten
 from gatekeeper.records.recorder import Recorder
 from gatekeeper.state import SERVE, StateDir
-from gatekeeper.supervisor import launches, ruleset, storage
+from gatekeeper.supervisor import launches, storage
 from gatekeeper.supervisor.attach import attach
 from gatekeeper.supervisor.children import Child, say
 from gatekeeper.tasks import Tasks, until_readable
@@ -93,12 +93,13 @@ class Supervisor:
     def _handlers(self, role: Role) -> Handlers:
         table: dict[Role, Handlers] = {
             "proxy": {},
-            "broker": {messages.OpenSecret: self._open_secret},
+            "broker": {messages.OpenSecret: self._open_secret, messages.OpenProxyPassword: self._open_proxy_password},
             "control": {
                 messages.Prepare: self._prepare,
                 messages.Attach: self._attach,
                 messages.Detach: self._detach,
                 messages.GetStatus: self._status,
+                messages.OpenProxyPassword: self._open_proxy_password,
             },
         }
         return table[role]
@@ -189,18 +190,21 @@ class Supervisor:
         return messages.AddSandbox(sandbox.identity, sandbox.listeners.copy() if role == "proxy" else None)
 
     async def _open_secret(self, message: messages.OpenSecret) -> messages.SecretFile:
-        credential = self._policy.config.credentials.get(message.credential)
-        if credential is None:
-            raise GatekeeperError("is not configured")
-        try:
-            return messages.SecretFile(secret_sources.open_source(credential.source))
-        except secret_sources.SecretUnavailable as error:
-            raise GatekeeperError(str(error)) from None
+        return self._open_source("credentials", message.credential, "from")
+
+    async def _open_proxy_password(self, _: messages.OpenProxyPassword) -> messages.SecretFile:
+        return self._open_source("upstream", "proxy", "password")
+
+    def _open_source(self, *key: str) -> messages.SecretFile:
+        source = self._policy.config.sources().get(key)
+        if source is None:
+            raise secret_sources.SecretUnavailable("is not configured")
+        return messages.SecretFile(secret_sources.open_source(source))
 
     async def _prepare(self, message: messages.Prepare) -> messages.Provisions:
         judge = Judge(self._policy, launches.identify("", message.user, message.claims))
         config = self._policy.config
-        files = [spec.source[5:] for spec in config.credentials.values() if spec.source.startswith("file:")]
+        files = [source[5:] for source in config.sources().values() if source.startswith("file:")]
         inputs = [
             *config.upstream.ca_files,
             *([str(self._config_file.absolute())] if self._config_file else []),
@@ -210,10 +214,14 @@ class Supervisor:
 
     async def _attach(self, message: messages.Attach) -> messages.Attached:
         identity = launches.identify(secrets.token_hex(8), message.user, message.claims)
-        listeners = await attach(message.namespace, ruleset.render(Judge(self._policy, identity)))
+        judge = Judge(self._policy, identity)
+        launches.check_published(message.published.values(), judge)
+        listeners = await attach(message.namespace, judge)
         recorder = Recorder(self._journal, identity)
         command = launches.recordable_command(message.command, self._policy.config)
-        recorder.event("start", command=command, mounts=message.mounts, limits=message.limits)
+        recorder.event(
+            "start", command=command, mounts=message.mounts, limits=message.limits, published=message.published
+        )
         async with self._wiring:
             watcher = self._tasks.start(self._release_when_gone(identity.id, message.process))
             sandbox = self._sandboxes[identity.id] = _Sandbox(identity, listeners, recorder, watcher)

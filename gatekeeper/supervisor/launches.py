@@ -10,6 +10,7 @@ from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc.messages import Claims
 from gatekeeper.policy.judge import Judge
 from gatekeeper.policy.model import Identity
+from gatekeeper.supervisor.ruleset import LISTENER_PORT
 from gatekeeper.text import clipped
 
 _MAX_LABELS = 32
@@ -27,13 +28,19 @@ def identify(sandbox_id: str, user: str, claims: Claims) -> Identity:
         raise GatekeeperError(f"a bad label or principal: {error}") from None
 
 
+def check_published(ports: Iterable[int], judge: Judge) -> None:
+    """Publishing one of gatekeeper's own listeners would lend the sandbox's authority to the whole host."""
+    for port in {LISTENER_PORT, 53, judge.policy.config.sandbox.proxy_port, *judge.local_ports()}.intersection(ports):
+        raise GatekeeperError(f"--publish: port {port} in the sandbox is one of gatekeeper's own listeners")
+
+
 def placeholders(judge: Judge) -> dict[str, str]:
     return {spec.env: spec.placeholder_for(name) for name, spec in judge.credentials().items() if spec.env}
 
 
 def recordable_command(command: Iterable[str], config: schema.Config) -> list[str]:
     """The command without query values, passwords in URLs, or a secret that the caller's shell expanded."""
-    variables = (spec.source[4:] for spec in config.credentials.values() if spec.source.startswith("env:"))
+    variables = (source[4:] for source in config.sources().values() if source.startswith("env:"))
     known = [secret for name in variables if (secret := os.environ.get(name, "").strip())]
     words = []
     for word in command:

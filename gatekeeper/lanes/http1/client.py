@@ -1,6 +1,5 @@
 """One request to a server."""
 
-import ssl
 from collections.abc import Callable
 
 from gatekeeper.ipc.wire import UpstreamFailed
@@ -22,22 +21,20 @@ class Http1Call:
         when_idle: Callable[[], None],
         *,
         reused: bool = False,
-        tls: ssl.SSLContext | None = None,
+        whole_url: bool = False,
     ) -> None:
         self.address = address
         self.reused = reused
         self.heard = False
         self._stream = stream
         self._when_idle = when_idle
-        self._tls = tls
+        self._whole_url = whole_url
         self._keep_alive = True
         self._method = ""
 
     async def start(self, request: Request, body: Body, silence: float) -> Sink:
         stream = self._stream
         stream.silence = silence
-        if self._tls is not None:
-            await stream.start_tls(self._tls, request.host)
         self._method = request.method
         extra = b"" if body.sized else b"Transfer-Encoding: chunked\r\n"
         if request.upgrade is not None:
@@ -48,7 +45,7 @@ class Http1Call:
             # A server that ignores this body would read it as the next request.
             self._keep_alive = False
             extra += b"Connection: close\r\n"
-        stream.write(heads.request_bytes(request, extra))
+        stream.write(heads.request_bytes(request, extra, whole_url=self._whole_url))
         return bodies.PlainSink(stream) if body.sized else bodies.ChunkedSink(stream)
 
     async def response(self) -> tuple[Response, Body]:

@@ -73,14 +73,14 @@ def could_begin_request(data: bytes) -> bool:
     return bool(_REQUEST_LINE.match(data) if b"\n" in data else _REQUEST_START.fullmatch(data))
 
 
-def parse_request(data: bytes) -> tuple[RequestHead, Framing]:
+def parse_request(data: bytes, *, host_required: bool = True) -> tuple[RequestHead, Framing]:
     line = _REQUEST_LINE.match(data)
     if line is None:
         raise BadMessage("it does not begin with an HTTP/1.1 request line")
     http10 = line[3] == b"0"
     headers, own, length = _sort_fields(parse_fields(data[line.end() :]), _NOT_FORWARDED)
     hosts = own.pop(b"host", ())
-    if len(hosts) > 1 or not (hosts or http10):
+    if len(hosts) > 1 or (host_required and not hosts and not http10):
         raise BadMessage("it must have exactly one Host header")
     try:
         head = RequestHead(line[1].decode(), line[2].decode(), hosts[0].decode("latin-1") if hosts else None, headers)
@@ -118,8 +118,9 @@ def parse_response(data: bytes) -> tuple[Response, Framing]:
     return response, _framing(headers, own, length, http10=line[1] == b"0")
 
 
-def request_bytes(request: Request, extra: bytes) -> bytes:
-    start = f"{request.method} {request.target} HTTP/1.1\r\nHost: {request.authority}\r\n".encode()
+def request_bytes(request: Request, extra: bytes, *, whole_url: bool = False) -> bytes:
+    target = request.url if whole_url and request.target != "*" else request.target
+    start = f"{request.method} {target} HTTP/1.1\r\nHost: {request.authority}\r\n".encode()
     return b"".join((start, field_lines(request.headers), extra, b"\r\n"))
 
 

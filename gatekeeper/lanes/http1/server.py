@@ -8,10 +8,12 @@ from gatekeeper.lanes import replies
 from gatekeeper.lanes.exchange import Body, Exchange, RequestHead, Response, Sink
 from gatekeeper.lanes.http1 import bodies, heads
 from gatekeeper.lanes.stream import ClientFailed, Stream
-from gatekeeper.policy.model import Verdict, refusal
+from gatekeeper.policy.model import Verdict
 
 
 class Http1Exchange:
+    multiplexed = False
+
     def __init__(self, stream: Stream, head: RequestHead, framing: heads.Framing, *, can_reset: bool) -> None:
         self.head = head
         self.body: Body = (
@@ -89,7 +91,7 @@ async def serve(
                     break
                 exchange = Http1Exchange(stream, *heads.parse_request(data), can_reset=can_reset)
             except heads.BadMessage as error:
-                verdict = refusal(f"the request was not understood: {error}", "Send a well-formed request.")
+                verdict = replies.not_understood(error)
                 on_malformed(verdict)
                 response, body = replies.refusal_response(verdict, None, 400)
                 stream.write(heads.response_bytes(response, b"Connection: close\r\n") + body)

@@ -1,0 +1,281 @@
+"""One HTTP/2 connection and its streams, for either end.
+
+Memory is bounded by flow control. A stream's window reopens only as its bytes are taken, and they are
+taken only once the last ones have been passed on. The connection's window reopens at once, so that a
+slow stream does not hold up its neighbours.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from h2 import events
+from h2.config import H2Configuration
+from h2.connection import H2Connection
+from h2.errors import ErrorCodes
+from h2.exceptions import H2Error
+from h2.settings import SettingCodes, Settings
+
+from gatekeeper import limits
+from gatekeeper.lanes.stream import Stream
+from gatekeeper.policy.model import Headers
+
+PREFACE = b"PRI * HTTP/2.0\r\n"
+
+_CONNECTION_WINDOW = 16 * limits.MIB
+_FRAME_BATCH_BYTES = 32 * limits.KIB  # parsed before other connections get a turn
+
+
+class ProtocolBroken(Exception):
+    """The peer broke the protocol, or one of its limits."""
+
+
+class _Protocol(H2Connection):
+    def _receive_goaway_frame(self, frame: Any) -> tuple[list[Any], list[events.Event]]:
+        # h2 refuses every frame after a GOAWAY, but servers send one ahead of their last responses.
+        event = events.ConnectionTerminated()
+        event.error_code, event.last_stream_id = frame.error_code, frame.last_stream_id
+        return [], [event]
+
+
+class Http2Stream:
+    """Both directions of one stream: it is the Body that arrives and the Sink that leaves."""
+
+    def __init__(self, connection: "Connection", number: int) -> None:
+        self.number = number
+        self.heads: deque[tuple[Headers, bool]] = deque()  # each with whether it ended the stream
+        self.sized = False
+        self.done = False
+        self.trailers: Headers = []
+        self.silence = limits.SILENCE_SECONDS
+        self.received_all = False
+        self.sent_all = False
+        self.failure: str | None = None
+        self._connection = connection
+        self._protocol = connection.protocol
+        self._received = bytearray()
+        self._untaken = 0  # as flow control counts, padding included
+        self._expected: int | None = None
+        self._unsent = bytearray()
+        self._ending: Headers | None = None
+        self._changed = asyncio.Event()
+        self._clock = asyncio.get_running_loop().time
+        self._last_active = self._clock()
+
+    def expect_body(self, length: int | None, *, ended: bool) -> None:
+        self._expected, self.sized, self.done = length, ended or length is not None, ended
+
+    def take(self) -> bytes:
+        data = bytes(self._received)
+        self._received.clear()
+        if self._expected is not None:
+            self._expected -= len(data)
+            if self._expected < 0 or (self._expected and self.received_all):
+                raise self._connection.fault("the body's length is not what its Content-Length says")
+        self.done = self.received_all
+        if self._untaken and not self.received_all and self.failure is None:
+            with suppress(H2Error):
+                self._protocol.increment_flow_control_window(self._untaken, self.number)
+            self._connection.send_soon()
+        self._untaken = 0
+        return data
+
+    async def wait(self) -> None:
+        await self.until(lambda: bool(self._untaken) or self.received_all)
+
+    def send_head(self, headers: Headers, *, end: bool = False) -> None:
+        self._act(self._protocol.send_headers, headers, end_stream=end)
+        self.sent_all = end
+
+    def write(self, data: bytes) -> None:
+        if not self.sent_all:
+            self._unsent += data
+
+    def end(self, trailers: Headers) -> None:
+        self._ending = trailers
+
+    async def flush(self) -> None:
+        while self._unsent:
+            room = min(self._window(), len(self._unsent))
+            if room <= 0:
+                await self._connection.flush()
+                await self.until(lambda: self.failure is None and self._window() > 0)
+                continue
+            data, size = bytes(self._unsent[:room]), self._protocol.max_outbound_frame_size
+            del self._unsent[:room]
+            self.sent_all = not self._unsent and self._ending == []
+            for start in range(0, room, size):
+                last = self.sent_all and start + size >= room
+                self._act(self._protocol.send_data, data[start : start + size], end_stream=last)
+        if self._ending is not None and not self.sent_all:
+            if self._ending:
+                self._act(self._protocol.send_headers, self._ending, end_stream=True)
+            else:
+                self._act(self._protocol.end_stream)
+            self.sent_all = True
+        self._last_active = self._clock()
+        await self._connection.flush()
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            if self.failure is not None:
+                raise self._connection.fault(self.failure)
+            remaining = self._last_active + self.silence - self._clock()
+            if remaining <= 0:
+                raise self._connection.fault("nothing arrived in time", timed_out=True)
+            self._changed.clear()
+            timer = asyncio.get_running_loop().call_later(remaining + 0.005, self._changed.set)
+            try:
+                await self._changed.wait()
+            finally:
+                timer.cancel()
+
+    def close(self, code: ErrorCodes) -> None:
+        """Forget the stream, resetting it with this code unless both directions have finished."""
+        if self.failure is None and not (self.sent_all and self.received_all):
+            with suppress(H2Error):
+                self._protocol.reset_stream(self.number, code)
+            self._connection.send_soon()
+        self.fail("the stream was closed")
+        self._connection.streams.pop(self.number, None)
+
+    def fail(self, reason: str) -> None:
+        self.failure = self.failure or reason
+        self.wake()
+
+    def wake(self) -> None:
+        self._changed.set()
+
+    def receive(self, event: events.Event) -> None:
+        self._last_active = self._clock()
+        match event:
+            case events.DataReceived():
+                self._received += event.data
+                self._untaken += event.flow_controlled_length
+            case events.ResponseReceived():
+                self.heads.append((list(event.headers), event.stream_ended is not None))
+            case events.InformationalResponseReceived() if len(self.heads) <= limits.INTERIM_RESPONSES:
+                self.heads.append((list(event.headers), False))
+            case events.TrailersReceived():
+                self.trailers = list(event.headers)
+            case events.StreamEnded():
+                self.received_all = True
+            case events.StreamReset():
+                self.fail(f"the stream was reset ({getattr(event.error_code, 'name', event.error_code)})")
+        self.wake()
+
+    def _window(self) -> int:
+        window: int = self._act(self._protocol.local_flow_control_window)
+        return window
+
+    def _act(self, action: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        if self.failure is not None:
+            raise self._connection.fault(self.failure)
+        try:
+            return action(self.number, *arguments, **options)
+        except H2Error:
+            raise self._connection.fault("the stream was closed") from None
+
+
+class Connection:
+    def __init__(self, stream: Stream, *, client_side: bool) -> None:
+        self.fault = stream.fault
+        self.streams: dict[int, Http2Stream] = {}
+        self.closing = False  # no new streams
+        self.protocol = _Protocol(H2Configuration(client_side, validate_outbound_headers=False))
+        self._stream = stream
+        self._loop = asyncio.get_running_loop()
+        self._send_scheduled = False
+        self._unacknowledged = 0
+        settings = {
+            SettingCodes.INITIAL_WINDOW_SIZE: limits.HTTP2_WINDOW_BYTES,
+            SettingCodes.MAX_CONCURRENT_STREAMS: limits.HTTP2_STREAMS,
+            SettingCodes.MAX_HEADER_LIST_SIZE: limits.HTTP_HEAD_BYTES,
+            SettingCodes.ENABLE_PUSH: 0,
+        }
+        self.protocol.local_settings = Settings(client_side, settings)
+        self.protocol.initiate_connection()
+        self.protocol.increment_flow_control_window(_CONNECTION_WINDOW)
+        self.send_soon()
+
+    def send_soon(self) -> None:
+        """What many streams write in one turn of the loop leaves in one piece."""
+        if not self._send_scheduled:
+            self._send_scheduled = True
+            self._loop.call_soon(self._send)
+
+    async def flush(self) -> None:
+        self._stream.write(self.protocol.data_to_send())
+        self.send_soon()
+        if self._stream.congested:
+            await self._stream.flush()
+
+    async def run(self, idle_seconds: float, on_event: Callable[[events.Event], None] | None = None) -> None:
+        """Read until the connection ends, or has had no stream for a while. Raises ProtocolBroken."""
+        reason = "the connection was closed"
+        try:
+            while not (self.closing and not self.streams) and await self._arrival(idle_seconds):
+                data = self._stream.take()
+                self._stream.put_back(data[_FRAME_BATCH_BYTES:])
+                for event in self.protocol.receive_data(data[:_FRAME_BATCH_BYTES]):
+                    self._dispatch(event)
+                    if on_event is not None:
+                        on_event(event)
+                await self.flush()  # a peer that does not read its acknowledgements is not read from
+                if self._stream.buffered:
+                    await asyncio.sleep(0)
+        except H2Error as error:
+            # Its text can quote a header's value, so only the kind is passed on.
+            reason = f"it broke the HTTP/2 protocol ({type(error).__name__})"
+            raise ProtocolBroken(reason) from None
+        except self.fault as error:
+            reason = str(error)
+        finally:
+            self.closing = True
+            for stream in self.streams.values():
+                if not stream.received_all or self._stream.closed or self.protocol.config.client_side:
+                    stream.fail(reason)
+
+    def close(self, code: ErrorCodes = ErrorCodes.NO_ERROR) -> None:
+        self.closing = True
+        with suppress(H2Error):
+            self.protocol.close_connection(code)
+        self._send()
+        self._stream.close()
+
+    async def _arrival(self, idle_seconds: float) -> bool:
+        while True:
+            was_idle = not self.streams
+            try:
+                return await self._stream.wait(self._loop.time() + idle_seconds)
+            except self.fault as error:
+                if not error.timed_out:
+                    raise
+                if was_idle and not self.streams:
+                    return False
+
+    def _dispatch(self, event: events.Event) -> None:
+        if isinstance(event, events.DataReceived):
+            self._unacknowledged += event.flow_controlled_length
+            if self._unacknowledged >= _CONNECTION_WINDOW // 8:
+                self.protocol.increment_flow_control_window(self._unacknowledged)
+                self._unacknowledged = 0
+        if number := getattr(event, "stream_id", None):
+            if stream := self.streams.get(number):
+                stream.receive(event)
+        elif isinstance(event, events.WindowUpdated | events.RemoteSettingsChanged):
+            for stream in self.streams.values():
+                stream.wake()
+        elif isinstance(event, events.ConnectionTerminated):
+            self.closing = True
+            for stream in self.streams.values() if self.protocol.config.client_side else ():
+                if stream.number > (event.last_stream_id or 0):
+                    stream.fail("the server is closing the connection, and did not take the request")
+
+    def _send(self) -> None:
+        self._send_scheduled = False
+        self._stream.write(self.protocol.data_to_send())
+        with suppress(self.fault):  # `run` hears of it too
+            self._stream.send()

@@ -1,0 +1,158 @@
+"""A client's HTTP/2 connection: each stream is handed to the relay."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from h2 import events
+from h2.errors import ErrorCodes
+
+from gatekeeper import limits
+from gatekeeper.lanes import replies
+from gatekeeper.lanes.exchange import Body, Exchange, RequestHead, Response, Sink
+from gatekeeper.lanes.http1 import heads
+from gatekeeper.lanes.http2.connection import Connection, Http2Stream, ProtocolBroken
+from gatekeeper.lanes.stream import ClientFailed, Stream
+from gatekeeper.policy.bucket import Bucket
+from gatekeeper.policy.model import Headers, Scheme, Verdict, refusal
+from gatekeeper.tasks import Tasks
+
+
+def read_head(fields: Headers, scheme: Scheme, *, ended: bool) -> tuple[RequestHead, int | None]:
+    """The head and the declared length. Raises BadMessage.
+
+    It is written out as HTTP/1.1 and parsed by that lane's code, so both lanes refuse the same heads,
+    and one that passes is safe to send to an HTTP/1.1 server. h2 has already refused line breaks.
+    """
+    named = dict(fields)
+    method, authority = named[b":method"], named.get(b":authority") or named.get(b"host", b"")
+    target = named.get(b":path", authority)
+    if method != b"CONNECT" and not (target.startswith(b"/") or target == b"*"):
+        raise heads.BadMessage("its :path is not a path")
+    if named.get(b":scheme", scheme.encode()) != scheme.encode():
+        target = b"%b://%b%b" % (named[b":scheme"], authority, target)  # which is then refused for disagreeing
+    regular = [field for field in fields if not field[0].startswith(b":") and field[0] != b"host"]
+    if ended and b"content-length" not in named and method in (b"POST", b"PUT", b"PATCH"):
+        regular.append((b"content-length", b"0"))
+    text = b"%b %b HTTP/1.1\r\nhost: %b\r\n%b\r\n" % (method, target, authority, heads.field_lines(regular))
+    head, framing = heads.parse_request(text)
+    if ended and framing.length:
+        raise heads.BadMessage("it has a Content-Length but no body")
+    if b"te" in named:
+        head.headers.append((b"te", b"trailers"))  # gRPC servers insist on it
+    return head, framing.length
+
+
+class Http2Exchange:
+    multiplexed = True
+
+    def __init__(self, stream: Http2Stream, head: RequestHead) -> None:
+        self.head = head
+        self.body: Body = stream
+        self.responded = False
+        self._stream = stream
+
+    async def send_interim(self, response: Response) -> None:
+        self._stream.send_head(_fields(response))
+        await self._stream.flush()
+
+    def respond(self, response: Response, body: Body) -> Sink:
+        self.responded = True
+        # Ending the stream with the head matters: that is how gRPC tells a status from a message.
+        bodiless = body.done or self.head.method == "HEAD" or response.status in (204, 304)
+        self._stream.send_head(_fields(response), end=bodiless)
+        return self._stream
+
+    def switch_protocols(self, response: Response) -> tuple[Body, Sink]:
+        raise ClientFailed("HTTP/2 cannot switch protocols")
+
+    def abort(self) -> None:
+        self._stream.close(ErrorCodes.INTERNAL_ERROR)
+
+
+def _fields(response: Response) -> Headers:
+    return [(b":status", b"%d" % response.status), *response.headers]
+
+
+class _Server:
+    def __init__(
+        self,
+        stream: Stream,
+        scheme: Scheme,
+        handle: Callable[[Exchange], Awaitable[None]],
+        on_malformed: Callable[[Verdict], None],
+        resets: Bucket | None,
+    ) -> None:
+        self._connection = Connection(stream, client_side=False)
+        self._scheme = scheme
+        self._handle = handle
+        self._on_malformed = on_malformed
+        self._resets = resets
+        self._tasks = Tasks()
+        self._by_stream: dict[int, asyncio.Task[None]] = {}
+
+    async def serve(self) -> None:
+        code, grace = ErrorCodes.NO_ERROR, 0.0
+        try:
+            await self._connection.run(limits.KEEP_ALIVE_SECONDS, self._on_event)
+            grace = limits.DISCARD_SECONDS  # a client that has only closed its sending side still gets replies
+        except ProtocolBroken as error:
+            self._on_malformed(refusal(f"the client's connection was closed: {error}"))
+            code = ErrorCodes.PROTOCOL_ERROR
+        finally:
+            try:
+                await self._tasks.stop(grace)
+            finally:
+                await self._tasks.stop()
+                self._connection.close(code)
+
+    def _on_event(self, event: events.Event) -> None:
+        if isinstance(event, events.RequestReceived):
+            number = event.stream_id
+            stream = self._connection.streams[number] = Http2Stream(self._connection, number)
+            task = self._tasks.start(self._exchange(stream, list(event.headers), ended=event.stream_ended is not None))
+            self._by_stream[number] = task
+            task.add_done_callback(lambda _: self._forget(stream))
+        elif isinstance(event, events.StreamReset) and (running := self._by_stream.get(event.stream_id)):
+            running.cancel()
+            if self._resets is not None and not self._resets.take(1, time.monotonic()):
+                raise ProtocolBroken("it reset too many HTTP/2 streams")
+
+    def _forget(self, stream: Http2Stream) -> None:
+        del self._by_stream[stream.number]
+        stream.close(ErrorCodes.NO_ERROR if stream.sent_all else ErrorCodes.INTERNAL_ERROR)
+
+    async def _exchange(self, stream: Http2Stream, fields: Headers, *, ended: bool) -> None:
+        with suppress(ClientFailed, TimeoutError):
+            try:
+                head, length = read_head(fields, self._scheme, ended=ended)
+            except heads.BadMessage as error:
+                verdict = replies.not_understood(error)
+                self._on_malformed(verdict)
+                unknown = Http2Exchange(stream, RequestHead("", "", None, []))
+                await replies.send_reply(unknown, replies.refusal_response(verdict, None, 400))
+            else:
+                stream.expect_body(length, ended=ended)
+                await self._handle(Http2Exchange(stream, head))
+            if stream.received_all or not stream.sent_all:
+                return
+            # Some clients take a reset for an error even after a whole response, so let the upload end first.
+            async with asyncio.timeout(limits.DISCARD_SECONDS):
+                discarded = 0
+                while not stream.done and discarded < limits.DISCARDED_BODY_BYTES:
+                    await stream.wait()
+                    discarded += len(stream.take())
+
+
+async def serve(
+    stream: Stream,
+    scheme: Scheme,
+    handle: Callable[[Exchange], Awaitable[None]],
+    on_malformed: Callable[[Verdict], None],
+    *,
+    limit_resets: bool = True,
+) -> None:
+    """Serve until the connection is over, and close it."""
+    resets = Bucket(limits.HTTP2_RESET_BURST, limits.HTTP2_RESETS_PER_SECOND, time.monotonic())
+    await _Server(stream, scheme, handle, on_malformed, resets if limit_resets else None).serve()

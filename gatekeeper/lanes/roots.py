@@ -1,0 +1,23 @@
+"""How servers are verified."""
+
+import ssl
+
+
+class Roots:
+    """Each context is built on first use: parsing the system's roots is slow."""
+
+    def __init__(self, pem: str) -> None:
+        self._pem = pem
+        self._contexts: dict[bool, ssl.SSLContext] = {}
+
+    def context(self, *, http2: bool) -> ssl.SSLContext:
+        if http2 not in self._contexts:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            context.minimum_version = ssl.TLSVersion.TLSv1_2
+            context.options |= ssl.OP_NO_RENEGOTIATION
+            context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+            context.set_alpn_protocols(["h2", "http/1.1"] if http2 else ["http/1.1"])
+            if self._pem:
+                context.load_verify_locations(cadata=self._pem)
+            self._contexts[http2] = context
+        return self._contexts[http2]

@@ -1,0 +1,65 @@
+"""Handing a request to the broker, which judges it afresh and does the asking and the recording."""
+
+import asyncio
+import socket
+
+from msgspec.structs import replace
+
+from gatekeeper import limits
+from gatekeeper.ipc import messages
+from gatekeeper.ipc.channel import Peer
+from gatekeeper.ipc.wire import Done, UpstreamFailed
+from gatekeeper.lanes.exchange import Call, Exchange, Origin
+from gatekeeper.lanes.http1.client import Http1Call
+from gatekeeper.lanes.http1.idle import IdleStreams
+from gatekeeper.lanes.http2.client import SharedConnections
+from gatekeeper.lanes.stream import Stream
+from gatekeeper.lanes.transfer import Transfer
+from gatekeeper.linux.files import socket_pair
+from gatekeeper.policy import grants
+from gatekeeper.policy.model import Request
+from gatekeeper.records.recorder import Crossing
+
+
+class BrokerLanes:
+    """One sandbox's sockets to the broker. Each carries the version of HTTP that the client spoke."""
+
+    def __init__(self, broker: Peer, sandbox: str) -> None:
+        self._broker = broker
+        self._sandbox = sandbox
+        self._idle = IdleStreams()
+        self._shared = SharedConnections()
+        self._opening = asyncio.Lock()
+
+    async def hand_over(self, exchange: Exchange, request: Request, crossing: Crossing, silence: float) -> None:
+        head = exchange.head
+        extra = [(grants.HEADER, grant.encode("latin-1")) for grant in head.grants]
+        if head.expects_continue:
+            extra.append((b"expect", b"100-continue"))
+        if extra:
+            request = replace(request, headers=request.headers + extra)
+        origin = Origin(request.scheme, request.host, request.port)
+        call = await (self._http2(origin) if exchange.multiplexed else self._http1(origin))
+        # The broker's own timeouts come first, so that it can say what happened.
+        await Transfer(exchange, call, crossing, pass_trailers=True).run(
+            request, exchange.body, silence + limits.DIAL_SECONDS, invite_body=False
+        )
+
+    async def close(self) -> None:
+        self._idle.close()
+        await self._shared.close()
+
+    async def _http1(self, origin: Origin) -> Call:
+        found = self._idle.take(origin, limits.IDLE_UPSTREAM_SECONDS)
+        stream = found[0] if found else await self._open(origin, http2=False)
+        return Http1Call(stream, None, lambda: self._idle.put(origin, stream, None))
+
+    async def _http2(self, origin: Origin) -> Call:
+        async with self._opening:
+            return self._shared.call(origin) or self._shared.adopt(origin, await self._open(origin, http2=True), None)
+
+    async def _open(self, origin: Origin, *, http2: bool) -> Stream:
+        near, far = socket_pair(socket.SOCK_STREAM)
+        lane = messages.OpenLane(self._sandbox, origin.scheme, origin.host, origin.port, http2, far)
+        await self._broker.call(lane, Done)
+        return await Stream.over(near.into_socket(), UpstreamFailed)

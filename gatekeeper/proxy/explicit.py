@@ -1,0 +1,95 @@
+"""The ordinary HTTP proxy inside a sandbox, for tools that insist on one. The rules are the same."""
+
+import asyncio
+import socket
+from contextlib import suppress
+
+from gatekeeper import limits
+from gatekeeper.errors import GatekeeperError
+from gatekeeper.lanes import replies
+from gatekeeper.lanes.agreement import absolute_origin
+from gatekeeper.lanes.exchange import Exchange, Response
+from gatekeeper.lanes.http1 import heads, server
+from gatekeeper.lanes.stream import ClientFailed, Stream
+from gatekeeper.policy.model import Refused, Verdict, refusal
+from gatekeeper.policy.names import INTERNAL_NAME, BadName, is_address, split_authority
+from gatekeeper.policy.site import Site
+from gatekeeper.proxy.connection import Connection, receive
+from gatekeeper.proxy.leaves import Leaves
+from gatekeeper.proxy.pool import Pool
+from gatekeeper.proxy.relay import ProxyRelay
+from gatekeeper.records.recorder import Crossing
+
+_CONNECT = b"CONNECT "
+
+
+class ExplicitProxy:
+    def __init__(self, relay: ProxyRelay, pool: Pool, leaves: Leaves) -> None:
+        self._relay = relay
+        self._pool = pool
+        self._leaves = leaves
+
+    async def serve(self, sock: socket.socket) -> None:
+        # CONNECT is read from the bare socket, which a tunnel then needs for itself.
+        deadline, data = asyncio.get_running_loop().time() + limits.HANDSHAKE_SECONDS, b""
+        while _CONNECT.startswith(data[: len(_CONNECT)]) and len(data) < limits.HTTP_HEAD_BYTES:
+            if end := heads.HEAD_END.search(data):
+                await self._connect(sock, data[: end.end()], data[end.end() :])
+                return
+            if not (more := await receive(sock, deadline)):
+                return
+            data += more
+        await server.serve(await Stream.over(sock, ClientFailed, data), self._forward, self._record_malformed)
+
+    async def _connect(self, sock: socket.socket, request: bytes, early: bytes) -> None:
+        crossing = Crossing("connect", "", None)
+        try:
+            head, _ = heads.parse_request(request, host_required=False)
+            host, port = split_authority(head.target)
+            if port is None:
+                raise BadName("it has no port")
+            crossing.host, crossing.port = host, port
+            site = await self._admit(host, port)
+        except (heads.BadMessage, BadName) as error:
+            verdict = refusal(f"the CONNECT request was not understood: {error}")
+            self._relay.recorder.refused(crossing, verdict)
+            _answer(sock, *replies.refusal_response(verdict, None, 400))
+        except Refused as refused:
+            self._relay.recorder.refused(crossing, refused.verdict)
+            _answer(sock, *replies.refusal_response(refused.verdict, None))
+        except GatekeeperError as error:
+            _answer(sock, *replies.failure_response(503, str(error)))
+        else:
+            with suppress(OSError):
+                sock.send(b"HTTP/1.1 200 Connection established\r\n\r\n")
+            await Connection(sock, site, self._relay, self._leaves, early).serve()
+
+    async def _admit(self, host: str, port: int) -> Site:
+        if is_address(host):  # the client may have resolved the name itself
+            host = await self._pool.host_at(host) or host
+        site = self._relay.judge.site(host, port)
+        if site.barred and host != INTERNAL_NAME:
+            raise Refused(site.barred)
+        if not is_address(host):
+            await self._pool.address_of(host)  # charges the name, as the resolver would have
+        return site
+
+    async def _forward(self, exchange: Exchange) -> None:
+        try:
+            origin = absolute_origin(exchange.head.target)
+            if origin is None:
+                raise BadName("a proxy takes CONNECT on a new connection, or a whole URL")
+        except BadName as error:
+            verdict = refusal(f"the request's target was not understood: {error}")
+            self._record_malformed(verdict)
+            await replies.send_reply(exchange, replies.refusal_response(verdict, None, 400))
+        else:
+            await self._relay.handle(exchange, origin)
+
+    def _record_malformed(self, verdict: Verdict) -> None:
+        self._relay.recorder.refused(Crossing("http", "", None), verdict)
+
+
+def _answer(sock: socket.socket, response: Response, body: bytes) -> None:
+    with suppress(OSError):
+        sock.send(heads.response_bytes(response, b"Connection: close\r\n") + body)
