@@ -2,7 +2,6 @@
 
 import hashlib
 import random
-import re
 import socket
 import struct
 import threading
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.lab.processes import peak_memory
 from tests.lab.sandbox import read_reply, read_to_end
 from tests.lab.waiting import eventually
 
@@ -62,10 +62,6 @@ def start_chunked(request):
 
 def send_chunk(request, data):
     request.wfile.write(b"%x\r\n%b\r\n" % (len(data), data))
-
-
-def peak_memory(pid):
-    return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024
 
 
 @every_lane

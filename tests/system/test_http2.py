@@ -1,0 +1,234 @@
+"""The HTTP/2 lane: in front of nginx, which speaks it, and of a server that does not."""
+
+import contextlib
+import hashlib
+import random
+import socket
+import struct
+import threading
+import time
+
+import pytest
+from h2.errors import ErrorCodes
+
+from gatekeeper import limits
+from tests.lab.daemon import TOKEN
+from tests.lab.http2 import Http2Client
+from tests.lab.processes import peak_memory
+from tests.lab.programs import running
+from tests.lab.waiting import eventually
+from tests.lab.world import SPARE
+
+CONFIG = """
+    credentials:
+      forge: {from: env:FORGE_TOKEN, hosts: [brokered.forge.test]}
+    rules:
+      - {name: terminated, hosts: [terminated.forge.test], tls: terminate}
+      - {name: preferred, hosts: [preferred.forge.test], tls: terminate, http2: true}
+      - {name: brokered, hosts: [brokered.forge.test], credential: forge}
+      - {name: headers, hosts: [headers.forge.test], when: '!("x-sudo" in request.headers)'}
+"""
+MIB = 1 << 20
+BLOCK = random.Random(2).randbytes(MIB)
+
+both_routes = pytest.mark.parametrize("host", ["terminated.forge.test", "brokered.forge.test"])
+
+
+@pytest.fixture
+def daemon(serve):
+    return serve(CONFIG)
+
+
+@pytest.fixture
+def box(daemon):
+    return daemon.sandbox()
+
+
+@pytest.fixture
+def nginx(world, tmp_path):
+    """Takes the place of forge.test. Gives a function that reads its log: protocol, connection, credential."""
+    (tmp_path / "server.pem").write_bytes(world.authority.issue(["*.forge.test"], time.time()))
+    with (tmp_path / "large").open("wb") as file:
+        file.truncate(256 * MIB)
+    temporary = " ".join(
+        f"{kind}_temp_path {tmp_path};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    )
+    (tmp_path / "nginx.conf").write_text(f"""
+        daemon off; master_process off; pid {tmp_path}/pid; events {{}}
+        http {{
+            {temporary}
+            log_format short '$server_protocol|$connection|$http_authorization';
+            access_log {tmp_path}/log short;
+            server {{
+                listen {SPARE}:443 ssl http2; listen {SPARE}:80 http2;
+                ssl_certificate {tmp_path}/server.pem; ssl_certificate_key {tmp_path}/server.pem;
+                keepalive_requests 50;
+                location / {{ return 200 "hello"; }}
+                location /large {{ root {tmp_path}; }}
+            }}
+        }}""")
+    world.dns.zone["*.forge.test"] = [SPARE]
+    with running(world, 443, "nginx", "-e", "stderr", "-c", tmp_path / "nginx.conf"):
+        yield lambda: [line.split("|") for line in (tmp_path / "log").read_text().splitlines()]
+
+
+def test_a_client_that_offers_both_gets_http2_only_where_a_rule_says_so(box, nginx):
+    for host, version in [("terminated", "1.1"), ("preferred", "2")]:
+        assert box.curl("-w", " %{http_version}", f"https://{host}.forge.test/").stdout == f"hello {version}"
+    eventually(lambda: [line[0] for line in nginx()] == ["HTTP/1.1", "HTTP/2.0"])
+
+
+def test_http2_without_tls_is_judged_too(box, nginx):
+    assert box.curl("--http2-prior-knowledge", "http://headers.forge.test/").stdout == "hello"
+    refused = box.curl("--http2-prior-knowledge", "-H", "X-Sudo: 1", "http://headers.forge.test/")
+    assert '"decision":"deny"' in refused.stdout
+    eventually(lambda: [line[0] for line in nginx()] == ["HTTP/2.0"])
+
+
+@both_routes
+def test_streams_share_a_connection_and_survive_the_servers_goaway(box, nginx, host):
+    with Http2Client.to(box, host) as client:
+        for _ in range(4):
+            burst = [client.start("GET", "/") for _ in range(40)]
+            assert [bytes(client.finish(number).body) for number in burst] == [b"hello"] * 40
+    eventually(lambda: len(nginx()) == 160)
+    assert {line[0] for line in nginx()} == {"HTTP/2.0"}
+    assert 4 <= len({line[1] for line in nginx()}) <= 8
+    assert {line[2] for line in nginx()} == {f"Bearer {TOKEN}" if "brokered" in host else "-"}
+
+
+@both_routes
+def test_a_stalled_stream_costs_bounded_memory_and_does_not_block_its_neighbour(daemon, box, nginx, host):
+    workers = [pid for role, pid in daemon.pids().items() if role in ("proxy", "broker")]
+    with Http2Client.to(box, host) as client:
+        assert client.request("GET", "/").body == b"hello"
+        before = [peak_memory(pid) for pid in workers]
+        client.protocol.increment_flow_control_window(1 << 30)
+        client.acknowledging = False
+        large = client.start("GET", "/large")
+        client.until(lambda: len(client.streams[large].body) == 65535)
+        time.sleep(1)
+        assert client.request("GET", "/").body == b"hello"
+
+        # Now the windows are wide open, and only the socket holds the server back.
+        client.protocol.increment_flow_control_window(1 << 30, large)
+        client.flush()
+        time.sleep(1)
+        assert len(client.finish(large).body) == 256 * MIB
+    assert all(peak_memory(pid) - start < 32 * MIB for pid, start in zip(workers, before, strict=True))
+
+
+@both_routes
+def test_bodies_without_a_length_are_framed_for_an_http1_server(box, world, host):
+    def answer(request):
+        digest = hashlib.sha256(request.read_body()).hexdigest().encode()
+        request.wfile.write(
+            b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n40\r\n%b\r\n0\r\nSum: 7\r\n\r\n" % digest
+        )
+
+    world.forge.routes["/up"] = answer
+    with Http2Client.to(box, host) as client:
+        number = client.start("POST", "/up", end=False)
+        client.send(number, BLOCK * 8)
+        received = client.finish(number)
+        assert (received.body.decode(), received.trailers) == (hashlib.sha256(BLOCK * 8).hexdigest(), {"sum": "7"})
+        head = client.request("HEAD", "/next")
+        assert (head.status, head.body, int(head.headers["Content-Length"]) > 0) == (200, b"", True)
+    assert world.forge.requests[0].headers["Transfer-Encoding"] == "chunked"
+
+
+def test_a_requests_trailers_pass_unless_they_could_change_its_verdict(box, world):
+    raw = []
+
+    def answer(request):
+        lines = [request.rfile.readline()]
+        while lines[-1] != b"\r\n":
+            lines.append(request.rfile.readline())
+        raw.append(b"".join(lines))
+        request.reply(b"")
+
+    world.forge.routes["/up"] = answer
+    for host in ("terminated", "brokered", "headers"):
+        with Http2Client.to(box, f"{host}.forge.test") as client:
+            number = client.start("POST", "/up", end=False)
+            client.send(number, b"abc", end=False)
+            trailers = [("x-sum", "7"), ("authorization", "mine"), ("x-http-method-override", "DELETE")]
+            client.protocol.send_headers(number, trailers, end_stream=True)
+            client.flush()
+            assert client.finish(number).ended
+    assert raw == [b"3\r\nabc\r\n0\r\nx-sum: 7\r\n\r\n"] * 2 + [b"3\r\nabc\r\n0\r\n\r\n"]
+
+
+@both_routes
+def test_an_upstream_abort_resets_only_its_stream(box, world, host):
+    def abort(request):
+        request.wfile.write(b"HTTP/1.1 200 OK\r\n\r\nhalf")
+        time.sleep(0.1)
+        request.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        request.close_connection = True
+
+    world.forge.routes["/abort"] = abort
+    with Http2Client.to(box, host) as client:
+        received = client.finish(client.start("GET", "/abort"))
+        assert (received.ended, received.reset) == (False, ErrorCodes.INTERNAL_ERROR)
+        assert client.request("GET", "/").status == 200
+
+
+@both_routes
+def test_cancelling_a_stream_ends_the_request_at_the_server(box, world, host):
+    closed = threading.Event()
+
+    def endless(request):
+        request.wfile.write(b"HTTP/1.1 200 OK\r\n\r\nfirst\n")
+        with contextlib.suppress(OSError):
+            request.rfile.read(1)
+        closed.set()
+
+    world.forge.routes["/endless"] = endless
+    with Http2Client.to(box, host) as client:
+        number = client.start("GET", "/endless")
+        client.until(lambda: client.streams[number].body)
+        client.protocol.reset_stream(number, ErrorCodes.CANCEL)
+        assert client.request("GET", "/").status == 200
+        assert closed.wait(20)
+
+
+def test_a_refusal_does_not_wait_for_the_body(box, world):
+    with Http2Client.to(box, "headers.forge.test") as client:
+        refused = client.start("POST", "/", [("x-sudo", "1"), ("expect", "100-continue")], end=False)
+        assert (client.finish(refused).headers[0][1], client.streams[refused].interim) == ("403", [])
+        allowed = client.start("POST", "/", [("expect", "100-continue")], end=False)
+        client.until(lambda: client.streams[allowed].interim == [100])
+        client.send(allowed, b"body")
+        assert client.finish(allowed).headers[0][1] == "200"
+    assert [request.body for request in world.forge.requests] == [b"body"]
+
+
+def test_too_many_streams_or_resets_close_the_connection(daemon, box):
+    head = {":method": "POST", ":scheme": "https", ":authority": "headers.forge.test", ":path": "/", "x-sudo": "1"}
+
+    def survives(count, *, reset):
+        with Http2Client.to(box, "headers.forge.test") as client, contextlib.suppress(OSError):
+            numbers = range(1, 2 * count, 2)
+            for number in numbers:
+                client.protocol.send_headers(number, list(head.items()))
+                if reset and number != numbers[-1]:
+                    client.protocol.reset_stream(number)
+            client.flush()
+            client.until(lambda: client.closed or client.streams[numbers[-1]].ended)
+            return not client.closed
+        return False
+
+    assert survives(limits.HTTP2_STREAMS, reset=False)
+    assert not survives(limits.HTTP2_STREAMS + 1, reset=False)
+    assert survives(100, reset=True)
+    assert not survives(4 * limits.HTTP2_RESET_BURST, reset=True)
+    reasons = " ".join(record["reason"] for record in daemon.violations(rule=None))
+    assert "TooManyStreams" in reasons and "reset too many" in reasons
+
+
+def test_another_protocol_is_refused_at_once_with_a_reason(daemon, box, world):
+    with pytest.raises(OSError, match="ACCESS_DENIED"):
+        box.tls("terminated.forge.test", context=box.tls_context(["imap"]))
+    assert "offers only imap" in daemon.violations()[0]["reason"]
+    assert not world.forge.connections
