@@ -23,4 +23,5 @@ environment:
 	@scripts/build-environment
 
 test-packages:
-	@scripts/install-packages bind9-dnsutils git iputils-ping musl-tools nftables openssl
+	@scripts/install-packages bind9-dnsutils git iputils-ping musl-tools nftables openssl tinyproxy-bin
+	@scripts/install-server nginx-light nginx
