@@ -2,7 +2,8 @@
 
 The path is sent on byte for byte, so the verdict must hold however the server interprets it.
 Servers differ in whether they decode escapes (some twice), treat a backslash as a slash, drop
-`;parameters` and merge slashes, and in what order. `readings` gives every outcome.
+`;parameters`, tabs and line breaks, and merge slashes, and in what order.
+`readings` gives every outcome.
 """
 
 import re
@@ -14,6 +15,7 @@ _UNUSUAL = re.compile(r"[%\\;]|//|/\.")
 _PARAMETERS = re.compile(r";[^/]*")
 _SLASHES = re.compile(r"//+")
 _DOT_SEGMENT = re.compile(r"/\.\.?(?:[/?#]|\Z)")
+_IGNORED_IN_URLS = re.compile(r"[\t\n\r]")
 _DECODED_END = re.compile(r"[?#].*", re.DOTALL)
 
 
@@ -37,6 +39,7 @@ def readings(path: str) -> list[str]:
             _PARAMETERS.sub("", reading),
             _SLASHES.sub("/", reading),
             _DECODED_END.sub("", reading),  # a front end that decodes, then passes the result on as a URL
+            _IGNORED_IN_URLS.sub("", reading),  # likewise: WHATWG parsers read ".\t." as ".."
         ):
             if other not in found:
                 found.append(other)

@@ -1,12 +1,15 @@
 """Host patterns: a name, `*.name`, `*`, an address or a range."""
 
 import ipaddress
+import re
 from collections.abc import Iterable, Iterator
 
 import idna
 
 from gatekeeper.policy.addresses import Network, plain
 from gatekeeper.policy.names import MAX_NAME_LENGTH, BadName, canonical_name, is_address
+
+_BRACKETED = re.compile(r"\[([^\]]*:[^\]]*)\]")
 
 
 def canonical_pattern(text: str) -> str:
@@ -16,11 +19,16 @@ def canonical_pattern(text: str) -> str:
         return text
     if "://" in text:
         host = text.partition("://")[2].partition("/")[0].rpartition("@")[2]
-        raise ValueError(f"write the host alone, not a URL: {host.partition(':')[0]}")
+        host = match[1] if (match := _BRACKETED.match(host)) else host.partition(":")[0]
+        raise ValueError(f"write the host alone, not a URL: {host}")
+    if bracketed := _BRACKETED.fullmatch(text):
+        return canonical_range(bracketed[1])
     try:
         return canonical_range(text)
     except ValueError:
-        if "/" in text and is_address(text.partition("/")[0]):
+        start, slash, _ = text.partition("/")
+        looks_like_ipv6 = start.count(":") > 1 and "[" not in start
+        if looks_like_ipv6 or (slash and ":" not in start and is_address(start)):
             raise
     host, colon, port = text.rpartition(":")
     if colon and port.isdigit():

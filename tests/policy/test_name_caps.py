@@ -1,0 +1,52 @@
+import string
+
+import pytest
+
+from gatekeeper.policy.bucket import Bucket
+from gatekeeper.policy.model import Refused
+from gatekeeper.policy.name_caps import entropy_bits
+from tests.policy.judging import judge_of, on_tunnel
+
+WILDCARD = "name: w, hosts: '*.a.test'"
+VARIED = string.ascii_lowercase + string.digits
+
+
+@pytest.mark.parametrize(("text", "bits"), [("", 0), ("aaaa", 0), ("abab", 4), ("0123456789abcdef", 64)])
+def test_entropy(text, bits):
+    assert entropy_bits(text) == pytest.approx(bits)
+
+
+@pytest.mark.parametrize(("covered", "bits"), [("x", 43), ("x.y", 54), ("x" * 63, 373)])
+def test_a_name_costs_by_the_length_under_the_wildcard(covered, bits):
+    assert judge_of(WILDCARD).price_name(f"{covered}.a.test") == bits
+
+
+def test_the_closest_rule_sets_the_cost():
+    judge = judge_of(WILDCARD, "name: near, hosts: ['*.b.a.test', c.a.test]")
+    assert [judge.price_name(name) for name in ("x.b.a.test", "c.a.test")] == [43, 0]
+
+
+@pytest.mark.parametrize(
+    ("dns", "within", "past", "setting"),
+    [
+        ("", "a" * 48 + "." + "a" * 47, "a" * 48 + "." + "a" * 48, "max_length"),
+        ("", VARIED + "." + VARIED, VARIED + "." + VARIED + "-", "max_bits"),
+        ("max_bits_per_character: 4", VARIED[:16], VARIED[:17], "max_bits_per_character"),
+    ],
+)
+def test_a_name_past_a_cap_is_refused_unless_it_is_listed(dns, within, past, setting):
+    settings = f"dns: {{{dns}}}"
+    judge = judge_of(WILDCARD, settings=settings)
+    assert judge.price_name(f"{within}.a.test") > 0
+    with pytest.raises(Refused) as refused:
+        judge.price_name(f"{past}.a.test")
+    assert f"`dns.{setting}`" in refused.value.verdict.next
+    assert on_tunnel(judge, f"{past}.a.test") == refused.value.verdict
+    assert judge_of(WILDCARD, f"name: n, hosts: {past}.a.test", settings=settings).price_name(f"{past}.a.test") == 0
+
+
+def test_a_budget_refills_up_to_its_capacity_and_never_backwards():
+    bucket = Bucket(100, 10, now=0)
+    steps = [(60, 0, True), (60, 0, False), (40, 0, True), (1, -50, False), (11, 1, False), (10, 1, True)]
+    steps += [(101, 1000, False), (100, 1000, True)]
+    assert [(amount, now, bucket.take(amount, now)) for amount, now, _ in steps] == steps
