@@ -15,7 +15,7 @@ class ChunkDecoder:
         self.done = False
         self.trailers: Headers = []
         self.surplus = b""  # what followed the body
-        self._partial = b""  # an unfinished line
+        self._partial = b""  # an unfinished line, or at the end the surplus
         self._remaining = 0
         self._after_data = False
         self._trailer_lines: bytearray | None = None
@@ -36,7 +36,9 @@ class ChunkDecoder:
                 break
             self._line(data[offset:end])
             offset = end
-        self._partial, self.surplus = (b"", data[offset:]) if self.done else (data[offset:], b"")
+        self._partial = data[offset:]
+        if self.done:
+            self.surplus = self._partial
         return b"".join(pieces)
 
     def _line(self, line: bytes) -> None:
