@@ -12,9 +12,10 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import msgspec
 import yaml
 
-from gatekeeper.config.document import Problem
+from gatekeeper.config.document import Problem, odd_space
 
 type KeyPath = tuple[str | int, ...]
+type _Entries = dict[str, tuple[yaml.Node, yaml.Node]]
 
 _NULL = "tag:yaml.org,2002:null"
 _MERGE = "tag:yaml.org,2002:merge"
@@ -31,6 +32,7 @@ class Reader:
     def __init__(self) -> None:
         self.problems: list[Problem] = []
         self._lines: dict[KeyPath, int] = {}
+        self._merged: dict[yaml.Node, _Entries] = {}  # each is expanded once, however often it is merged
 
     def read[T](self, node: yaml.Node, kind: type[T]) -> T | None:
         """The value, or None after noting its problems."""
@@ -54,8 +56,6 @@ class Reader:
         self._lines.setdefault(path, node.start_mark.line + 1)
         if len(self._lines) > _MAX_VALUES:
             raise Problem(node.start_mark.line + 1, f"the file expands to more than {_MAX_VALUES} values")
-        if node.tag.startswith("!"):
-            raise self._note(node, path, "YAML reads a leading ! as a tag; put the value in quotes")
         kind, extras = _unwrap(kind)
         origin = get_origin(kind)
         if origin is tuple:
@@ -71,6 +71,8 @@ class Reader:
             raise self._note(node, path, f"expected a single value, found a {_noun(node)}")
         if node.tag == _NULL:
             raise self._note(node, path, "has no value")
+        if "\0" in node.value:  # CEL and the kernel would cut the text there
+            raise self._note(node, path, "has a NUL character")
         try:
             return _scalar(node.value, kind, extras)
         except ValueError as error:
@@ -122,15 +124,17 @@ class Reader:
             raise _Incomplete
         return kind(**{fields[name].name: value for name, value in zip(given, values, strict=True)})
 
-    def _entries(self, node: yaml.Node, path: KeyPath, depth: int = 0) -> dict[str, tuple[yaml.Node, yaml.Node]]:
+    def _entries(self, node: yaml.Node, path: KeyPath, depth: int = 0) -> _Entries:
         if node.tag == _NULL:
             return {}
         if not isinstance(node, yaml.MappingNode):
             raise self._note(node, path, f"expected keys and values, found a {_noun(node)}")
-        entries: dict[str, tuple[yaml.Node, yaml.Node]] = {}
+        entries: _Entries = {}
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise self._note(key, path, f"expected a key, found a {_noun(key)}")
+            if key.value[:1].isspace() and not key.style:
+                raise self._note(key, (), odd_space(key.value[0]))
             if key.value in entries:
                 first = entries[key.value][0].start_mark.line + 1
                 self._note(key, path, f"repeated key '{key.value}'; it is first given on line {first}")
@@ -140,7 +144,9 @@ class Reader:
             if depth >= _MAX_MERGE_DEPTH:
                 raise self._note(key, path, f"'<<' is nested more than {_MAX_MERGE_DEPTH} deep")
             for other in merged.value if isinstance(merged, yaml.SequenceNode) else [merged]:
-                entries = self._entries(other, path, depth + 1) | entries
+                if other not in self._merged:
+                    self._merged[other] = self._entries(other, path, depth + 1)
+                entries = self._merged[other] | entries
         return entries
 
 
