@@ -17,14 +17,16 @@ def spellings(secret: bytes) -> tuple[bytes, ...]:
     """The secret as it is, and percent-, JSON- and base64-encoded; longest first."""
     text = secret.decode(errors="replace")
     found = {quote(secret).encode(), quote(secret, safe="").encode(), quote_plus(secret).encode()}
+    found.add(quote(secret, safe="!*'()").encode())  # JavaScript's encodeURIComponent
+    found.add(quote_plus(secret, safe="*").replace("~", "%7E").encode())  # its URLSearchParams, and Java
     found.add(b"".join(b"%%%02X" % byte for byte in secret))
     found |= {_ESCAPE.sub(lambda escape: escape[0].lower(), spelling) for spelling in found}
 
-    escaped = json.dumps(text)[1:-1]
-    found |= {escaped.encode(), escaped.replace("/", "\\/").encode()}
-    for characters in ("<>&", "<>&'=", "<>&'+"):  # what Go, Gson and .NET escape
-        for form in ("\\u{:04x}", "\\u{:04X}"):
-            found.add(escaped.translate({ord(c): form.format(ord(c)) for c in characters}).encode())
+    for escaped in (json.dumps(text)[1:-1], json.dumps(text, ensure_ascii=False)[1:-1]):
+        found |= {escaped.encode(), escaped.replace("/", "\\/").encode()}
+        for characters in ("<>&", "<>&'=", "<>&'+"):  # what Go, Gson and .NET escape
+            for form in ("\\u{:04x}", "\\u{:04X}"):
+                found.add(escaped.translate({ord(c): form.format(ord(c)) for c in characters}).encode())
 
     for offset in range(3):
         # Only the characters that the secret alone decides, wherever it stands in the encoded text.

@@ -1,0 +1,85 @@
+import base64
+import json
+from urllib.parse import quote, quote_plus
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gatekeeper.broker.injection import Injection
+from gatekeeper.broker.scrubber import Scrubber, spellings
+from gatekeeper.config.schema import Credential
+from tests.lanes.splits import pieces_of, splits
+
+SECRET = 'tok/en+A=b "c"<&>~!*\'(é)?>>>z'
+ECHOES = {
+    "plain": SECRET,
+    "percent, path": quote(SECRET),
+    "percent, component": quote(SECRET, safe=""),
+    "percent, form": quote_plus(SECRET),
+    "percent, every byte": "".join(f"%{byte:02x}" for byte in SECRET.encode()),
+    "percent, encodeURIComponent": "tok%2Fen%2BA%3Db%20%22c%22%3C%26%3E~!*'(%C3%A9)%3F%3E%3E%3Ez",
+    "percent, URLSearchParams": "tok%2Fen%2BA%3Db+%22c%22%3C%26%3E%7E%21*%27%28%C3%A9%29%3F%3E%3E%3Ez",
+    "json, ASCII": json.dumps(SECRET)[1:-1],
+    "json, UTF-8": json.dumps(SECRET, ensure_ascii=False)[1:-1],
+    "json, PHP": json.dumps(SECRET)[1:-1].replace("/", "\\/"),
+    "json, Go": 'tok/en+A=b \\"c\\"\\u003c\\u0026\\u003e~!*\'(é)?\\u003e\\u003e\\u003ez',
+}
+
+
+def scrub(pieces, secrets=None):
+    """What is passed on, and whether a secret was reported."""
+    found = []
+    scrubber = Scrubber(secrets or spellings(SECRET.encode()), lambda: found.append(True))
+    passed = [scrubber.feed(piece, last=False) for piece in pieces]
+    return b"".join(passed) + scrubber.feed(b"", last=True), bool(found)
+
+
+@pytest.mark.parametrize("form", ECHOES)
+def test_an_echo_is_masked_wherever_it_is_split(form):
+    echo = ECHOES[form].encode()
+    data = b"[" + echo + b"]"
+    for pieces in (pieces_of(data, 1), *([data[:cut], data[cut:]] for cut in range(len(data)))):
+        assert scrub(pieces) == (b"[" + b"*" * len(echo) + b"]", True)
+    near_miss = data[:-2] + b"#]"
+    assert scrub(pieces_of(near_miss, 1)) == (near_miss, False)
+
+
+@pytest.mark.parametrize("encode", [base64.b64encode, base64.urlsafe_b64encode])
+@pytest.mark.parametrize("before", range(3))
+@pytest.mark.parametrize("after", range(3))
+def test_base64_is_masked_at_every_alignment(encode, before, after):
+    data = encode(b"\xff" * before + SECRET.encode() + b"\xff" * after)
+    passed, found = scrub(pieces_of(data, 1))
+    assert (len(passed), found) == (len(data), True)
+    assert passed.count(b"*") >= len(SECRET.encode()) * 8 // 6 - 1  # all but the characters shared with a neighbour
+
+
+@given(st.lists(st.sampled_from([*ECHOES.values(), SECRET[:9], "t", "%", " "]), max_size=5), st.data())
+def test_the_result_does_not_depend_on_the_split(parts, data):
+    text = "".join(parts).encode()
+    masked = b"".join(b"*" * len(p.encode()) if p in ECHOES.values() else p.encode() for p in parts)
+    assert scrub(data.draw(splits(text)))[0] == masked
+
+
+@given(st.text("ab", min_size=2, max_size=6), st.text("ab", max_size=30), st.data())
+def test_a_secret_that_overlaps_itself_never_gets_through(secret, text, data):
+    passed, found = scrub(data.draw(splits(text.encode())), [secret.encode()])
+    assert secret.encode() not in passed
+    assert (len(passed), found) == (len(text), secret in text)
+
+
+@pytest.mark.parametrize("username", [None, "a", "ab", "abc"])
+def test_a_basic_header_is_masked(username):
+    injection = Injection(Credential("env:X", ("a.test",), type="basic", username=username), b"0123456789abcdefg")
+    token = base64.b64encode(f"{username}:0123456789abcdefg".encode() if username else b"0123456789abcdefg:")
+    assert scrub([token], injection.spellings) == (b"*" * len(token), True)
+    # In pieces, the secret's own part is found first, so the characters that it shares with its neighbours stay.
+    assert b"*" * 21 in scrub(pieces_of(token, 1), injection.spellings)[0]
+
+
+def test_only_what_could_begin_a_secret_is_held_back():
+    scrubber = Scrubber(spellings(SECRET.encode()), pytest.fail)
+    assert scrubber.feed(b"data: one\n\n", last=False) == b"data: one\n\n"
+    assert scrubber.feed(b"data: tok/", last=False) == b"data: "
+    assert scrubber.feed(b"x\n\n", last=False) == b"tok/x\n\n"
