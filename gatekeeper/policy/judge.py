@@ -136,6 +136,8 @@ class Judge:
             return refusal(f"{host} is a cloud metadata name", _NEVER, "critical")
         denies = [rule for rule, _ in found if rule.action == "deny" and rule.unconditional]
         open_ports = {port for rule, _ in found if rule.action != "deny" for port in rule.ports or ()}
+        if not open_ports:  # a deny for some ports says nothing about the host
+            denies = [rule for rule in denies if rule.ports is None]
         if denies and all(any(rule.covers_port(port) for rule in denies) for port in open_ports):
             return denied_by(denies)
         if not open_ports:
