@@ -2,6 +2,7 @@
 
 import os
 import secrets
+from contextlib import suppress
 from pathlib import Path
 
 from gatekeeper.errors import GatekeeperError
@@ -11,9 +12,10 @@ SERVE = "serve"  # the id of the host's daemon; a private one has a random id
 
 
 def default_path() -> Path:
-    if os.geteuid() == 0:
-        return Path("/var/lib/gatekeeper")
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "gatekeeper"
+    if os.geteuid() != 0:
+        with suppress(RuntimeError):  # a user with no home, as in many containers
+            return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "gatekeeper"
+    return Path("/var/lib/gatekeeper")
 
 
 class StateDir:
