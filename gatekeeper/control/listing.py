@@ -1,5 +1,6 @@
 """Reading the approvals of every daemon in a state directory. It works with none running."""
 
+import math
 import sqlite3
 import time
 from contextlib import closing
@@ -35,16 +36,17 @@ def read_approvals(state: StateDir, approval_id: str | None = None) -> list[Appr
         raise GatekeeperError(f"cannot read {state.database}: {error}") from None
 
     @cache
-    def is_running(daemon: str) -> bool:
+    def running_since(daemon: str) -> float:
+        """Every `serve` has the same id, so only the age of its socket tells it from the one before."""
         try:
             Client(state.socket_of(daemon)).close()
-        except NoDaemon:
-            return False
-        return True
+            return state.socket_of(daemon).stat().st_mtime
+        except (NoDaemon, FileNotFoundError):
+            return math.inf
 
     for approval in approvals:
         approval.state = approval.state_at(time.time())
-        if approval.state in ("pending", "approved") and not is_running(approval.daemon):
+        if approval.state in ("pending", "approved") and approval.created < running_since(approval.daemon):
             approval.state = "cancelled"  # its daemon was killed before it could say so
     return approvals
 
