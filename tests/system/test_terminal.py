@@ -1,0 +1,185 @@
+"""`gatekeeper run` at a terminal."""
+
+import fcntl
+import os
+import select
+import signal
+import termios
+from pathlib import Path
+
+import pytest
+
+from tests.lab.sandbox import PATIENCE
+from tests.lab.waiting import eventually
+from tests.system.processes import descendants, status_of
+
+CONFIG = """
+    rules:
+      - {name: api, hosts: [api.forge.test], methods: [GET]}
+      - {name: deploys, hosts: [api.forge.test], methods: [POST], action: ask}
+"""
+
+
+class Screen:
+    """The user's end of a pseudo-terminal."""
+
+    def __init__(self, gatekeeper):
+        self.master, self.slave = os.openpty()
+        termios.tcsetwinsize(self.master, (31, 97))
+        self.shown = b""
+        self._gatekeeper = gatekeeper
+        self._matched = 0
+
+    def run(self, *command, flags=(), **options):
+        def take_terminal():
+            fcntl.ioctl(self.slave, termios.TIOCSCTTY, 0)
+            for number in (signal.SIGINT, signal.SIGHUP):  # a test run in the background inherits them as ignored
+                signal.signal(number, signal.SIG_DFL)
+
+        streams = dict.fromkeys(["stdin", "stdout", "stderr"], self.slave)
+        arguments = ["run", "-c", self._gatekeeper.config(CONFIG), *flags, "--", *command]
+        options = streams | options
+        self.process = self._gatekeeper.start(*arguments, start_new_session=True, preexec_fn=take_terminal, **options)
+
+    def type(self, keys: bytes):
+        os.write(self.master, keys)
+
+    def expect(self, text: bytes):
+        while (found := self.shown.find(text, self._matched)) < 0:
+            assert self._read(PATIENCE), self.shown
+        self._matched = found + len(text)
+
+    def wait_for_program(self, name):
+        eventually(lambda: name in [status_of(pid).get("Name") for pid in descendants(self.process.pid)])
+
+    def finish(self) -> int:
+        """Read until the run has ended, and give its status."""
+        eventually(lambda: self._drain() or self.process.poll() is not None, 60)
+        self._drain()
+        return self.process.returncode
+
+    def _drain(self):
+        while self._read(0):
+            pass
+
+    def _read(self, seconds):
+        if ready := select.select([self.master], [], [], seconds)[0]:
+            self.shown += os.read(self.master, 65536)
+        return ready
+
+
+@pytest.fixture
+def screen(gatekeeper):
+    made = Screen(gatekeeper)
+    yield made
+    os.close(made.master)
+    os.close(made.slave)
+
+
+@pytest.mark.parametrize("env", [{}, {"SUDO_UID": "4321", "SUDO_GID": "4321"}], ids=["root", "sudo"])
+def test_the_command_has_a_terminal_that_follows_the_window(screen, env):
+    script = """
+        [ -t 0 ] && [ -t 1 ] && [ -t 2 ] && echo direct >/dev/tty && echo named >"$(tty)" && echo again >/dev/stderr
+        trap 'stty size; exit 5' WINCH
+        stty size; read -r line </dev/tty; echo "got $line in $TERM"
+        while :; do sleep 0.05; done
+    """
+    screen.run("sh", "-c", script, env={"TERM": "vt100", **env})
+    screen.expect(b"31 97\r\n")
+    assert screen.shown == b"direct\r\nnamed\r\nagain\r\n31 97\r\n"
+    screen.type(b"hellp\x7fo\r")
+    screen.expect(b"got hello in vt100")
+    termios.tcsetwinsize(screen.master, (40, 120))
+    screen.expect(b"40 120")
+    assert screen.finish() == 5
+
+
+@pytest.mark.parametrize(("ending", "status"), [("ctrl-c", 130), ("sigterm", 143), ("timeout", 124)])
+def test_the_mode_is_restored_however_the_command_ends(screen, ending, status):
+    before = termios.tcgetattr(screen.slave)
+    limit = ["--timeout", "2s"] if ending == "timeout" else []
+    screen.run("sh", "-c", "stty -echo -icanon; echo ready; exec sleep 300", flags=limit)
+    screen.expect(b"ready")
+    if ending == "ctrl-c":
+        assert termios.tcgetattr(screen.slave) != before
+        screen.wait_for_program("sleep")
+        screen.type(b"\x03")
+    elif ending == "sigterm":
+        screen.process.terminate()
+    assert screen.finish() == status
+    assert termios.tcgetattr(screen.slave) == before
+
+
+def test_closing_the_window_ends_the_command(screen, gatekeeper):
+    screen.run("sh", "-c", "echo ready; exec sleep 300")
+    screen.expect(b"ready")
+    with Path(os.devnull).open() as nothing:
+        os.dup2(nothing.fileno(), screen.master)
+    assert screen.process.wait(PATIENCE) == 128 + signal.SIGHUP
+    assert [record["exit_status"] for record in gatekeeper.records(kind="end")] == [128 + signal.SIGHUP]
+
+
+def test_a_shell_has_job_control(screen):
+    screen.run("bash", "--norc", flags=["--env", "PS1=prompt> "])
+    screen.expect(b"prompt> ")
+    screen.type(b"cat\r")
+    screen.wait_for_program("cat")
+    screen.type(b"\x1a")
+    screen.expect(b"Stopped")
+    screen.expect(b"prompt> ")
+    screen.type(b"fg\r")
+    eventually(
+        lambda: "cat" in [s["Name"] for s in map(status_of, descendants(screen.process.pid)) if "T" not in s["State"]]
+    )
+    screen.type(b"\x03")
+    screen.expect(b"prompt> ")
+    screen.type(b"exit $?\r")
+    assert screen.finish() == 130
+    assert b"job control" not in screen.shown
+
+
+def test_much_input_and_output_arrive_whole(screen):
+    screen.run("sh", "-c", "stty raw -echo; echo ready; head -c 200000 | wc -c; seq 50000")
+    screen.expect(b"ready\n")
+    screen.type(b"x" * 200000)
+    assert screen.finish() == 0
+    assert screen.shown.split() == [b"ready", b"200000", *(b"%d" % number for number in range(1, 50001))]
+
+
+def test_a_redirected_stream_stays_redirected(screen, tmp_path):
+    with (tmp_path / "errors").open("w") as file:
+        screen.run("sh", "-c", "echo out; echo err >&2", stderr=file)
+    assert screen.finish() == 0
+    assert (screen.shown, (tmp_path / "errors").read_text()) == (b"out\r\n", "err\n")
+
+
+def test_refusals_come_as_one_summary_that_cannot_drive_the_terminal(screen, gatekeeper, world):
+    script = r"""
+        exec 3>&1 >/dev/null 2>&1
+        curl https://api.forge.test/allowed
+        curl https://other.test/; curl https://other.test/
+        curl -X POST https://api.forge.test/deploy
+        curl -X PUT --request-target "$(printf '/a\033[2Jb')" https://api.forge.test/
+        curl -X PUT --request-target "$(printf '/c\302\2332J\342\200\256d')" https://api.forge.test/
+        curl -H "$(printf 'Host: e\302\2332Jf')" https://api.forge.test/
+        printf '\0\1\1\0\0\1\0\0\0\0\0\0\6g\033[2Jh\4test\0\0\1\0\1' >/tmp/query
+        exec 4<>/dev/udp/127.0.0.1/53; cat /tmp/query >&4; head -c 1 <&4
+        echo last words >&3
+    """
+    screen.run("bash", "-c", script)
+    assert screen.finish() == 0
+    last, heading, *refusals = screen.shown.decode().removesuffix("\r\n").split("\r\n")
+    assert (last, heading) == ("last words", "gatekeeper: not everything was let through:")
+    assert refusals[0].startswith("  refused the name other.test")
+    assert refusals[1].startswith("  held POST api.forge.test/deploy")
+    assert "2Jh" in refusals[-1]
+    assert all(line.isprintable() for line in refusals)
+    assert [seen.target for seen in world.forge.requests] == ["/allowed"]
+
+    for text in (
+        gatekeeper("log").stdout,
+        gatekeeper("log", "--json").stdout,
+        (gatekeeper.state / "audit.jsonl").read_text(),
+    ):
+        assert "2Jh" in text
+        assert text.replace("\n", "").isprintable()
