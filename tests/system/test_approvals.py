@@ -1,0 +1,274 @@
+"""A request that needs a person is held, shown, decided, and passes at most once."""
+
+import contextlib
+import hashlib
+import json
+import sqlite3
+
+import pytest
+
+from tests.lab.daemon import TOKEN
+from tests.lab.sandbox import read_reply
+from tests.lab.waiting import eventually
+
+CONFIG = """
+    credentials:
+      forge: {from: env:FORGE_TOKEN, hosts: [brokered.forge.test]}
+    rules:
+      - {name: brokered, hosts: [brokered.forge.test], action: ask, credential: forge}
+      - {name: bare, hosts: [bare.forge.test], action: ask}
+      - {name: second-opinion, hosts: [bare.forge.test], methods: [DELETE], action: ask}
+      - {name: never, hosts: [bare.forge.test], methods: [PATCH], action: deny}
+"""
+URL = "https://bare.forge.test/deploy"
+
+both_paths = pytest.mark.parametrize("rule", ["bare", "brokered"])
+
+
+@pytest.fixture
+def daemon(serve):
+    return serve(CONFIG)
+
+
+@pytest.fixture
+def box(daemon):
+    return daemon.sandbox()
+
+
+def held(reply) -> str:
+    """The id of the approval that a reply asks for."""
+    assert (reply.status, reply.headers["Gatekeeper-Decision"]) == (403, "ask"), reply.body
+    return reply.json["approval"]["id"]
+
+
+def refused(reply) -> bool:
+    return (reply.status, reply.headers["Gatekeeper-Decision"]) == (403, "deny")
+
+
+def page(box, approval):
+    return box.get(f"http://gatekeeper.internal/approvals/{approval}")
+
+
+def states(gatekeeper):
+    return {approval["id"]: approval["state"] for approval in gatekeeper.approvals()}
+
+
+def edit(daemon, statement, *values):
+    with contextlib.closing(sqlite3.connect(daemon.state / "db/state.sqlite")) as database, database:
+        assert database.execute(statement, values).rowcount == 1
+
+
+@both_paths
+def test_an_approved_request_passes_exactly_once(daemon, box, world, rule):
+    def send():
+        return box.request("POST", f"https://{rule}.forge.test/deploy?to=prod", body=b"version 2")
+
+    reply = send()
+    approval = held(reply)
+    assert (reply.json["decision"], reply.json["rule"]) == ("ask", rule)
+    assert box.get(reply.json["approval"]["url"]).json == {"id": approval, "state": "pending"}
+    assert held(send()) == approval
+    assert states(daemon) == {approval: "pending"}
+    eventually(lambda: f"gatekeeper approvals approve {approval}" in box.errors.read_text())
+
+    daemon.approve(approval)
+    assert page(box, approval).json["state"] == "approved"
+    assert world.forge.connections == []
+    assert send().status == 200
+    assert page(box, approval).json == {"id": approval, "state": "used"}
+    assert held(send()) != approval
+    assert daemon.command("approvals", "approve", approval).returncode == 1
+
+    [seen] = world.forge.requests
+    assert (seen.method, seen.target, seen.body) == ("POST", "/deploy?to=prod", b"version 2")
+    assert seen.headers["Authorization"] == (f"Bearer {TOKEN}" if rule == "brokered" else None)
+    [crossing] = daemon.crossings(kind="http", decision="allow", rule=rule)
+    assert (crossing["approval"], crossing["approver"]) == (approval, "root")
+    assert daemon.violations() == []
+
+
+@both_paths
+def test_a_grant_covers_nothing_but_its_own_request(daemon, box, world, rule):
+    url = f"https://{rule}.forge.test/deploy?to=test"
+    same = {"method": "POST", "url": url, "headers": {"X-Mode": "dry"}, "body": b"a" * 5000}
+    approval = held(box.request(**same))
+    daemon.approve(approval)
+    for change in [
+        {"method": "PUT"},
+        {"url": url.replace("deploy", "destroy")},
+        {"url": url.replace("=test", "=prod")},
+        {"headers": {"X-Mode": "real"}},
+        {"headers": {"X-Mode": "dry", "X-Force": "1"}},
+        {"headers": {}},
+        {"body": b"a" * 4999 + b"b"},
+    ]:
+        assert held(box.request(**same | change)) != approval
+    stranger = daemon.sandbox()
+    assert held(stranger.request(**same)) != approval
+    assert page(stranger, approval).status == 404
+    assert world.forge.connections == []
+    assert box.request(**same | {"headers": {"X-Mode": "dry", "X-Request-Id": "second-try"}}).status == 200
+
+
+@both_paths
+def test_of_many_simultaneous_retries_one_passes(daemon, box, world, rule):
+    request = f"POST / HTTP/1.1\r\nHost: {rule}.forge.test\r\nContent-Length: 2\r\n\r\nhi".encode()
+    with contextlib.ExitStack() as stack:
+        first, *retries = (stack.enter_context(box.tls(f"{rule}.forge.test")) for _ in range(21))
+        first.sendall(request)
+        daemon.approve(held(read_reply(first)))
+        for part in (request[:-1], request[-1:]):
+            for sock in retries:
+                sock.sendall(part)
+        assert sorted(read_reply(sock).status for sock in retries) == [200] + [403] * 19
+    assert len(world.forge.requests) == 1
+
+
+def test_list_and_show_say_what_would_pass_and_cannot_drive_a_terminal(daemon, box):
+    assert "No approvals" in daemon.command("approvals", "list").stdout
+    body = "first\x1b[2J\r\u202e\nstate      approved\n".encode() + b"\xff" + b"x" * 3000
+    approval = held(box.request("POST", URL + "?to=prod", {"X-Note": b"a\x9b2Jb"}, body))
+
+    [line] = daemon.command("approvals", "list").stdout.splitlines()
+    assert line.split()[:2] == [approval, "pending"]
+    assert line.endswith(f"POST {URL}?to=prod")
+    shown = daemon.command("approvals", "show", approval, text=False).stdout.decode()
+    assert shown.replace("\n", "").isprintable()
+    assert [line.split() for line in shown.splitlines() if line.startswith("state")] == [["state", "pending"]]
+    for expected in (f"| POST {URL}?to=prod", r"X-Note: a\x9b2Jb", r"first\x1b[2J", hashlib.sha256(body).hexdigest()):
+        assert expected in shown
+    as_json = json.loads(daemon.command("approvals", "show", approval, "--json").stdout)
+    assert (as_json["id"], as_json["body_bytes"], [as_json]) == (approval, len(body), daemon.approvals())
+    for verb in ("show", "approve", "deny"):
+        done = daemon.command("approvals", verb, "unknown")
+        assert done.returncode == 1
+        assert "there is no approval unknown" in done.stderr
+
+
+def test_a_denial_is_final_and_can_withdraw_a_grant(daemon, box, world):
+    denied, withdrawn, kept = (held(box.get(f"{URL}/{number}")) for number in range(3))
+    daemon.approve(withdrawn)
+    daemon.approve(kept)
+    assert daemon.command("approvals", "deny", denied, "--reason", "not on a Friday").returncode == 0
+    assert daemon.command("approvals", "deny", withdrawn).returncode == 0
+    assert daemon.command("approvals", "approve", denied).returncode == 1
+
+    reply = box.get(f"{URL}/0")
+    assert refused(reply)
+    assert "not on a Friday" in reply.json["reason"]
+    assert refused(box.get(f"{URL}/1"))
+    assert page(box, withdrawn).json == {"id": withdrawn, "state": "denied"}
+    assert refused(box.request("PATCH", URL))
+    assert states(daemon) == {denied: "denied", withdrawn: "denied", kept: "approved"}
+    assert world.forge.connections == []
+    assert box.get(f"{URL}/2").status == 200
+
+
+@both_paths
+def test_a_forged_or_borrowed_grant_is_critical(daemon, box, world, rule):
+    url = f"https://{rule}.forge.test/deploy"
+    approval = held(box.get(url))
+    daemon.approve(approval)
+    grant = page(box, approval).json["grant"]
+    for forged in ("nonsense", grant[:-1] + ("1" if grant.endswith("0") else "0"), b"gk1.\xff.\xfe"):
+        assert refused(box.get(url, {"Gatekeeper-Grant": forged}))
+    assert refused(daemon.sandbox().get(url, {"Gatekeeper-Grant": grant}))
+    assert [violation["severity"] for violation in daemon.violations()] == ["critical"] * 4
+    assert world.forge.connections == []
+
+    assert box.get(url, {"Gatekeeper-Grant": grant}).status == 200
+    assert held(box.get(url, {"Gatekeeper-Grant": grant})) != approval
+    [seen] = world.forge.requests
+    assert "Gatekeeper-Grant" not in seen.headers
+    assert grant not in (daemon.state / "audit.jsonl").read_text()
+
+
+def test_an_edited_row_is_critical(daemon, box, world):
+    unsigned, prolonged, intact = (held(box.get(f"{URL}/{number}")) for number in range(3))
+    daemon.approve(prolonged)
+    daemon.approve(intact)
+    edit(daemon, "UPDATE approvals SET state = 'approved', approver = 'root' WHERE id = ?", unsigned)
+    edit(daemon, "UPDATE approvals SET expires = expires + 1000 WHERE id = ?", prolonged)
+    assert refused(box.get(f"{URL}/0"))
+    assert refused(box.get(f"{URL}/1"))
+    assert [violation["severity"] for violation in daemon.violations()] == ["critical"] * 2
+    assert world.forge.connections == []
+    assert box.get(f"{URL}/2").status == 200
+
+
+def test_two_ask_rules_need_two_approvals(daemon, box, world):
+    first = held(box.request("DELETE", URL))
+    daemon.approve(first)
+    second = held(box.request("DELETE", URL))
+    assert states(daemon) == {first: "approved", second: "pending"}
+    assert world.forge.connections == []
+    daemon.approve(second)
+    assert box.request("DELETE", URL).status == 200
+    assert states(daemon) == {first: "used", second: "used"}
+
+
+def test_a_grant_expires(serve, world):
+    daemon = serve(CONFIG + "    approvals: {grant_ttl: 1s}")
+    box = daemon.sandbox()
+    approval = held(box.get(URL))
+    daemon.approve(approval)
+    eventually(lambda: page(box, approval).json == {"id": approval, "state": "expired"})
+    again = held(box.get(URL))
+    assert states(daemon) == {approval: "expired", again: "pending"}
+    assert world.forge.connections == []
+
+
+def test_an_unanswered_request_expires(serve):
+    daemon = serve(CONFIG + "    approvals: {request_ttl: 1s}")
+    box = daemon.sandbox()
+    approval = held(box.get(URL))
+    eventually(lambda: page(box, approval).json["state"] == "expired")
+    late = daemon.command("approvals", "approve", approval)
+    assert late.returncode == 1
+    assert "expired" in late.stderr
+    assert held(box.get(URL)) != approval
+
+
+@both_paths
+def test_a_body_past_the_limit_cannot_be_approved(serve, world, rule):
+    daemon = serve(CONFIG + "    approvals: {max_body: 100000}")
+    box, url = daemon.sandbox(), f"https://{rule}.forge.test/"
+    for body in (b"x" * 100001, iter([b"x" * 100000, b"x"])):
+        reply = box.request("POST", url, body=body)
+        assert refused(reply)
+        assert "max_body" in reply.json["next"]
+    assert (daemon.approvals(), world.forge.connections) == ([], [])
+    daemon.approve(held(box.request("POST", url, body=iter([b"x" * 100000]))))
+    assert box.request("POST", url, body=iter([b"x" * 50000] * 2)).status == 200
+    assert world.forge.requests[0].body == b"x" * 100000
+
+
+def test_approvals_end_with_their_sandbox(daemon, box):
+    other = daemon.sandbox()
+    pending, approved, unrelated = held(box.get(URL)), held(box.get(URL + "/2")), held(other.get(URL))
+    daemon.approve(approved)
+    box.end()
+    assert states(daemon) == {pending: "cancelled", approved: "cancelled", unrelated: "pending"}
+    late = daemon.command("approvals", "approve", pending)
+    assert late.returncode == 1
+    assert "sandbox has ended" in late.stderr
+
+
+def test_approvals_end_with_a_killed_daemon_even_when_another_starts(daemon, box, serve):
+    approval = held(box.get(URL))
+    daemon.process.kill()
+    eventually(lambda: states(daemon) == {approval: "cancelled"})
+    fresh = held(serve(CONFIG).sandbox().get(URL))
+    assert states(daemon) == {approval: "cancelled", fresh: "pending"}
+
+
+def test_by_default_ask_a_name_is_looked_up_only_once_approved(serve, world):
+    daemon = serve("default: ask")
+    box = daemon.sandbox()
+    secure, plain = held(box.get("https://new.other.test/")), held(box.get("http://old.other.test/"))
+    assert (world.dns.asked, world.other.connections) == ([], [])
+    daemon.approve(secure)
+    assert box.get("https://new.other.test/").status == 200
+    assert held(box.get("https://new.other.test/")) != secure
+    assert held(box.get("http://old.other.test/")) == plain
+    assert (set(world.dns.asked), len(world.other.requests)) == ({"new.other.test"}, 1)
