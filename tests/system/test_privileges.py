@@ -1,0 +1,185 @@
+"""What each process holds, and what happens when something that gatekeeper needs is missing."""
+
+import contextlib
+import os
+import shutil
+import stat
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import gatekeeper as package
+from gatekeeper.linux import namespaces, syscalls
+from tests.lab.daemon import TOKEN
+from tests.lab.sandbox import Sandbox
+from tests.lab.waiting import eventually
+from tests.system.processes import descendants, is_running, status_of
+
+CONFIG = """
+    credentials:
+      forge: {from: env:FORGE_TOKEN, hosts: [api.forge.test]}
+    rules:
+      - {name: docs, hosts: [docs.forge.test]}
+      - {name: api, hosts: [api.forge.test], credential: forge}
+      - {name: deploys, hosts: [deploy.forge.test], action: ask}
+"""
+WORKERS = ("proxy", "broker", "control")
+USER = 4321
+
+
+def memory_holds(pid, wanted: bytes) -> bool:
+    with Path(f"/proc/{pid}/mem").open("rb", buffering=0) as memory:
+        for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
+            span, permissions = line.split()[:2]
+            start, end = (int(address, 16) for address in span.split("-"))
+            if permissions.startswith("rw") and wanted in os.pread(memory.fileno(), end - start, start):
+                return True
+    return False
+
+
+def capabilities(pid):
+    return {int(value, 16) for name, value in status_of(pid).items() if name.startswith("Cap")}
+
+
+def namespace(pid, kind):
+    return Path(f"/proc/{pid}/ns/{kind}").readlink()
+
+
+@pytest.fixture
+def as_user(gatekeeper, world, tmp_path):
+    """A `preexec_fn` that becomes an ordinary user, in mounts of its own where it can reach what the test needs."""
+    os.chown(tmp_path, USER, USER)
+    needed = [sys.base_prefix, sys.prefix, Path(package.__file__).parent, tmp_path, world.root_file.parent]
+    world.root_file.parent.chmod(0o755)
+
+    def become():
+        namespaces.unshare(os.CLONE_NEWNS)
+        os.umask(0o022)
+        for folder, descriptor in [(Path(name), os.open(name, os.O_PATH)) for name in needed]:
+            for parent in reversed(folder.parents):
+                if parent.exists() and not parent.stat().st_mode & stat.S_IXOTH:
+                    syscalls.mount("tmpfs", parent, "tmpfs", options="mode=755")
+            if not folder.exists():
+                folder.mkdir(parents=True)
+                syscalls.mount(f"/proc/self/fd/{descriptor}", folder, flags=syscalls.MS_BIND)
+        os.chdir("/")
+        os.setgroups([])
+        os.setresgid(USER, USER, USER)
+        os.setresuid(USER, USER, USER)
+
+    return become
+
+
+def test_each_worker_holds_only_what_it_needs(serve, world):
+    daemon = serve(CONFIG)
+    box, pids = daemon.sandbox(), daemon.pids()
+    assert box.get("https://api.forge.test/").status == 200
+    assert world.forge.requests[0].headers["Authorization"] == f"Bearer {TOKEN}"
+
+    users = [set(status_of(pids[role])["Uid"].split()) for role in WORKERS]
+    assert len(set.union(*users) - {"0"}) == sum(map(len, users)) == len(WORKERS)
+    for role in WORKERS:
+        status, root = status_of(pids[role]), Path(f"/proc/{pids[role]}/root")
+        assert (capabilities(pids[role]), status["NoNewPrivs"], status["Seccomp"]) == ({0}, "1", "2")
+        assert "0" not in f"{status['Gid']} {status['Groups']}".split()
+        assert b"FORGE_TOKEN" not in Path(f"/proc/{pids[role]}/environ").read_bytes()
+        assert not (root / daemon.state.relative_to("/")).exists()
+        assert (root / Path(package.__file__).relative_to("/")).exists()
+
+    assert len({namespace(pid, "net") for pid in (pids["proxy"], pids["broker"], pids["control"], box.pid)}) == 4
+    for role in ("proxy", "broker"):
+        assert Path(f"/proc/{pids[role]}/net/route").read_text().splitlines()[1:] == []
+        assert "world" not in Path(f"/proc/{pids[role]}/net/dev").read_text()
+
+    ca_key = (daemon.state / "keys/ca.pem").read_bytes().partition(b"PRIVATE KEY-----\n")[2].split()[1]
+    grant_key = bytes.fromhex((daemon.state / "keys/grant.key").read_text().partition(":")[2])
+    assert [role for role in WORKERS if memory_holds(pids[role], TOKEN.encode())] == ["broker"]
+    assert [role for role in WORKERS if memory_holds(pids[role], grant_key)] == ["control"]
+    assert not any(memory_holds(pids[role], ca_key) for role in ("proxy", "control"))
+    opened = []
+    for descriptor in Path(f"/proc/{pids['proxy']}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            opened.append(descriptor.readlink())
+    assert {path.name for path in opened if path.is_relative_to(daemon.state)} == {"audit.jsonl", "violations.jsonl"}
+
+
+def test_a_missing_bubblewrap_is_named_with_its_cure(gatekeeper, tmp_path):
+    (tmp_path / "bin").mkdir()
+    arguments, env = ["run", "--allow", "docs.forge.test", "--", "echo", "ran"], {"PATH": str(tmp_path / "bin")}
+    done = gatekeeper(*arguments, env=env)
+    assert (done.returncode, done.stdout) == (125, "")
+    assert "apt install bubblewrap" in done.stderr
+    assert not gatekeeper.state.exists()
+    (tmp_path / "bin/bwrap").symlink_to(shutil.which("bwrap"))
+    assert gatekeeper(*arguments, env=env).stdout == "ran\n"
+
+
+@pytest.mark.parametrize("capability", ["CAP_NET_ADMIN", "CAP_SYS_ADMIN"])
+def test_a_missing_capability_is_named_with_its_cure(gatekeeper, capability):
+    def drop():
+        syscalls.prctl(syscalls.PR_CAPBSET_DROP, getattr(syscalls, capability))
+
+    config = gatekeeper.config(CONFIG)
+    for arguments, status in [(["serve", "-c", config], 1), (["run", "-c", config, "echo", "ran"], 125)]:
+        done = gatekeeper(*arguments, preexec_fn=drop)
+        assert (done.returncode, done.stdout) == (status, "")
+        assert f"lacks {capability}" in done.stderr
+        assert "sudo" in done.stderr
+    assert not gatekeeper.state.exists()
+
+
+def test_a_user_who_may_not_make_namespaces_is_told_the_cure(gatekeeper, as_user):
+    def without_namespaces():
+        as_user()
+        os.unshare(os.CLONE_NEWUSER)  # a user with no id in its namespace may not make another
+
+    done = gatekeeper("run", "--allow", "docs.forge.test", "--", "echo", "ran", preexec_fn=without_namespaces)
+    assert (done.returncode, done.stdout) == (125, ""), done.stderr
+    assert "user namespaces" in done.stderr
+    assert not gatekeeper.state.exists()
+
+
+@pytest.mark.parametrize("mode", ["private", "joined"])
+def test_everything_works_without_root(gatekeeper, world, as_user, tmp_path, mode):
+    flags = ["-c", gatekeeper.config(CONFIG)] if mode == "private" else []
+    if mode == "joined":
+        gatekeeper.serve(CONFIG, preexec_fn=as_user)
+    errors = tmp_path / "user.stderr"
+    with errors.open("w") as file:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": file}
+        box = Sandbox(gatekeeper.start("run", *flags, "--", "sh", preexec_fn=as_user, **pipes), errors)
+    assert (box.sh("id -u").stdout, status_of(box.pid)["CapEff"].strip("0")) == (f"{USER}\n", "")
+    assert "canary" not in box.sh("cat /proc/[0-9]*/environ").stdout
+    assert box.curl("https://docs.forge.test/").stdout == "hello from docs.forge.test\n"
+    assert box.curl("https://api.forge.test/").status == 0
+    assert world.forge.requests[-1].headers["Authorization"] == f"Bearer {TOKEN}"
+    assert box.curl("https://other.test/").status != 0
+    assert box.curl(f"http://{world.other.address}/").status != 0
+    assert eventually(lambda: gatekeeper.violations(host=world.other.address))[0]["user"] == str(USER)
+    assert world.other.connections == []
+
+    approval = box.get("https://deploy.forge.test/").json["approval"]["id"]
+    assert gatekeeper("approvals", "approve", approval, preexec_fn=as_user).returncode == 0
+    assert box.get("https://deploy.forge.test/").status == 200
+    started = descendants(box.process.pid)
+    box.process.kill()
+    eventually(lambda: not any(map(is_running, started)))
+
+
+def test_root_can_use_an_ordinary_users_daemon(serve, as_user):
+    daemon = serve(CONFIG, preexec_fn=as_user)
+    for caller in (as_user, None):
+        done = daemon.command("status", preexec_fn=caller)
+        assert done.returncode == 0, done.stderr
+
+
+def test_another_user_cannot_use_roots_daemon(serve, as_user):
+    daemon = serve(CONFIG)
+    approval = daemon.sandbox().get("https://deploy.forge.test/").json["approval"]["id"]
+    for arguments in (["status"], ["log"], ["approvals", "list"], ["approvals", "approve", approval], ["run", "true"]):
+        done = daemon.command(*arguments, preexec_fn=as_user)
+        assert (done.returncode, done.stdout) == (125 if "run" in arguments else 1, "")
+        assert "sudo" in done.stderr
+    assert [found["state"] for found in daemon.approvals()] == ["pending"]
