@@ -8,7 +8,10 @@ from pathlib import Path
 from gatekeeper.errors import GatekeeperError
 
 FORMAT = 1
-SERVE = "serve"  # the id of the host's daemon; a private one has a random id
+
+
+def new_daemon_id(*, private: bool) -> str:
+    return f"{'run' if private else 'serve'}-{secrets.token_hex(8)}"
 
 
 def default_path() -> Path:
@@ -28,11 +31,12 @@ class StateDir:
         self.grant_key = self.path / "keys/grant.key"
         self.database = self.path / "db/state.sqlite"
         self.serve_lock = self.path / "serve.lock"
+        self.serve_socket = self.path / "control.sock"
         self._private_sockets = self.path / "private"
         self._format = self.path / "format"
 
     def socket_of(self, daemon: str) -> Path:
-        return self.path / "control.sock" if daemon == SERVE else self._private_sockets / f"{daemon}.sock"
+        return self.serve_socket if daemon.startswith("serve-") else self._private_sockets / f"{daemon}.sock"
 
     def private_sockets(self) -> list[Path]:
         return sorted(self._private_sockets.glob("*.sock"))

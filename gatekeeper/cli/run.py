@@ -15,7 +15,7 @@ from gatekeeper.launcher import bubblewrap
 from gatekeeper.launcher import run as launcher
 from gatekeeper.launcher.private import private_daemon
 from gatekeeper.launcher.spec import WORKSPACE, Account, Mount, Spec
-from gatekeeper.state import SERVE, StateDir
+from gatekeeper.state import StateDir
 
 _PORT = click.IntRange(1, 65535)
 
@@ -78,7 +78,7 @@ def run(
     try:
         bubblewrap.check_requirements()
         if config is None:
-            sys.exit(launcher.run(spec, state.socket_of(SERVE), state))
+            sys.exit(launcher.run(spec, state.serve_socket, state))
         with private_daemon(config, config_file, state) as socket:
             sys.exit(launcher.run(spec, socket, state))
     except UsageError:

@@ -7,7 +7,7 @@ from gatekeeper.cli.options import json_option, print_json, state_option
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc import messages
 from gatekeeper.ipc.client import Client, NoDaemon
-from gatekeeper.state import SERVE, StateDir
+from gatekeeper.state import StateDir
 
 
 @click.command()
@@ -16,7 +16,7 @@ from gatekeeper.state import SERVE, StateDir
 def status(as_json: bool, state: StateDir) -> None:
     """Say whether the host's daemon is ready. Exits 0 if it is, else 1."""
     try:
-        with Client(state.socket_of(SERVE)) as client:
+        with Client(state.serve_socket) as client:
             found = client.call(messages.GetStatus(), messages.Status)
     except GatekeeperError as error:
         if as_json:

@@ -13,6 +13,7 @@ import msgspec
 import yaml
 
 from gatekeeper.config.document import Problem, odd_space
+from gatekeeper.config.values import port_or_off
 
 type KeyPath = tuple[str | int, ...]
 type _Entries = dict[str, tuple[yaml.Node, yaml.Node]]
@@ -69,7 +70,7 @@ class Reader:
             return self._struct(node, kind, path)
         if not isinstance(node, yaml.ScalarNode):
             raise self._note(node, path, f"expected a single value, found a {_noun(node)}")
-        if node.tag == _NULL:
+        if node.tag == _NULL and not (node.value and port_or_off in extras):
             raise self._note(node, path, "has no value")
         if "\0" in node.value:  # CEL and the kernel would cut the text there
             raise self._note(node, path, "has a NUL character")

@@ -65,8 +65,16 @@ class Control(Worker[ControlledSandbox]):
 
     def _accepted(self, sock: socket.socket) -> None:
         uid = peer_uid(sock)
-        if uid in (0, self._owner):
-            Caller(sock, uid, self.supervisor, self.peers["proxy"], self._approvals, self.sandbox)
+        # Root has no id in a rootless daemon's user namespace. The socket's mode keeps everyone else out.
+        if uid == self._owner or self._owner != 0:
+            Caller(
+                sock,
+                uid if uid == self._owner else 0,
+                self.supervisor,
+                self.peers["proxy"],
+                self._approvals,
+                self.sandbox,
+            )
         else:
             sock.close()
 

@@ -1,6 +1,5 @@
 """Reading the approvals of every daemon in a state directory. It works with none running."""
 
-import math
 import sqlite3
 import time
 from contextlib import closing
@@ -14,6 +13,8 @@ from gatekeeper.control.approval import Approval, Subject
 from gatekeeper.control.store import check_format
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc.client import Client, NoDaemon
+from gatekeeper.ipc.messages import GetStatus, Status
+from gatekeeper.ipc.wire import CallFailed
 from gatekeeper.state import StateDir
 
 
@@ -36,17 +37,16 @@ def read_approvals(state: StateDir, approval_id: str | None = None) -> list[Appr
         raise GatekeeperError(f"cannot read {state.database}: {error}") from None
 
     @cache
-    def running_since(daemon: str) -> float:
-        """Every `serve` has the same id, so only the age of its socket tells it from the one before."""
+    def is_running(daemon: str) -> bool:
         try:
-            Client(state.socket_of(daemon)).close()
-            return state.socket_of(daemon).stat().st_mtime
-        except (NoDaemon, FileNotFoundError):
-            return math.inf
+            with Client(state.socket_of(daemon)) as client:
+                return client.call(GetStatus(), Status).daemon == daemon
+        except (NoDaemon, CallFailed):
+            return False
 
     for approval in approvals:
         approval.state = approval.state_at(time.time())
-        if approval.state in ("pending", "approved") and approval.created < running_since(approval.daemon):
+        if approval.state in ("pending", "approved") and not is_running(approval.daemon):
             approval.state = "cancelled"  # its daemon was killed before it could say so
     return approvals
 

@@ -128,6 +128,7 @@ class Process(Struct, frozen=True):
 
 class Status(Message, frozen=True):
     ready: bool
+    daemon: str
     version: str
     node: str
     policy: str

@@ -1,5 +1,6 @@
 """An upstream name server that remembers what it was asked."""
 
+from ipaddress import ip_address
 from typing import Any
 
 from dnslib import AAAA, QTYPE, RCODE, RR, A, DNSRecord
@@ -34,5 +35,5 @@ class NameServer:
         for address in entry:
             kind, data = (QTYPE.AAAA, AAAA) if ":" in address else (QTYPE.A, A)
             if request.q.qtype == kind:
-                reply.add_answer(RR(request.q.qname, kind, ttl=self.ttl, rdata=data(address)))
+                reply.add_answer(RR(request.q.qname, kind, ttl=self.ttl, rdata=data(tuple(ip_address(address).packed))))
         return reply

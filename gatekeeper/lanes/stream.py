@@ -300,5 +300,5 @@ class Stream(asyncio.Protocol):
 
 def _describe(error: ssl.SSLError) -> str:
     if isinstance(error, ssl.SSLCertVerificationError):
-        return f"its certificate was not accepted: {error.verify_message}"
+        return f"the server's certificate was not accepted: {error.verify_message}"
     return f"TLS failed: {(getattr(error, 'reason', None) or 'unknown error').lower().replace('_', ' ')}"

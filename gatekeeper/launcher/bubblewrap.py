@@ -14,7 +14,7 @@ from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc.messages import Provisions
 from gatekeeper.launcher import environment, filesystem
 from gatekeeper.launcher.spec import Spec
-from gatekeeper.linux import namespaces, seccomp
+from gatekeeper.linux import namespaces, seccomp, syscalls
 from gatekeeper.linux.files import Descriptor, sealed_file
 
 # It waits for an explicit word. If the launcher dies first, the read fails and the command never runs.
@@ -91,7 +91,9 @@ class Sandbox:
 def _spawn(spec: Spec, provisions: Provisions, terminal: int | None, shim_socket: int) -> int:
     contents = {path: text.encode() for path, text in environment.etc_files(spec.account).items()}
     contents[environment.TRUST_BUNDLE] = provisions.trust_bundle.read_all()
-    passed = [sealed_file(data) for data in (*contents.values(), seccomp.sandbox_program())]
+    passed = [
+        sealed_file(data) for data in (*contents.values(), seccomp.sandbox_program(as_root=spec.account.is_hosts_root))
+    ]
     numbers = range(_SHIM_SOCKET + 1, _SHIM_SOCKET + len(passed) + 2)
     *file_numbers, filter_number, options_number = numbers
 
@@ -144,9 +146,13 @@ def _privilege(spec: Spec) -> tuple[list[str], list[str]]:
     options, account = ["--cap-drop", "ALL"], spec.account
     if not namespaces.is_real_root():
         return [*options, "--unshare-user"], []
-    if account.uid == 0:
-        return options, []
-    for capability in ("CAP_SETUID", "CAP_SETGID", "CAP_SETPCAP"):
+    if account.is_hosts_root:
+        # Without any capability, user 0 still owns the kernel's settings and the device nodes.
+        namespaces.unshare(os.CLONE_NEWNS)
+        syscalls.make_read_only("/dev", recursive=False)
+        return [*options, "--remount-ro", "/proc"], []
+    # The last lets bubblewrap enter a workspace that only its owner may. setpriv drops them all.
+    for capability in ("CAP_SETUID", "CAP_SETGID", "CAP_SETPCAP", "CAP_DAC_READ_SEARCH"):
         options += ["--cap-add", capability]
     switch = [f"--reuid={account.uid}", f"--regid={account.gid}", "--clear-groups"]
     return options, [_system_program("setpriv"), *switch, "--inh-caps=-all", "--bounding-set=-all", "--"]

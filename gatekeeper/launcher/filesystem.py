@@ -71,6 +71,10 @@ def _protections(mount: Mount, provisions: Provisions) -> Iterator[str]:
     for path in hidden:
         if mount.source.is_relative_to(path):
             raise UsageError(f"{mount.source} holds gatekeeper's state or a secret, so it cannot be mounted")
+    for name in (*provisions.hidden_paths, *provisions.read_only_paths) if mount.writable else ():
+        for step in (Path(name), *Path(name).parents):
+            if step.is_symlink() and step.parent.resolve().is_relative_to(mount.source):
+                raise UsageError(f"the sandbox could replace the link {step}: use {Path(name).resolve()} instead")
     inside = [path for path in {*hidden, *fixed} if path.is_relative_to(mount.source) and path.exists()]
     inside = [path for path in inside if not any(parent in hidden for parent in path.parents)]
     # A mount point cannot be renamed, so neither can the folders that lead to these paths.

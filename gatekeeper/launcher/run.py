@@ -96,6 +96,8 @@ def _supervise(sandbox: Sandbox, link: Link, terminal: Terminal | None, signals:
 def _pass_on(number: int, sandbox: Sandbox, terminal: Terminal | None) -> None:
     if number == signal.SIGWINCH and terminal:
         terminal.copy_size()
+    elif number == signal.SIGTSTP and terminal:
+        return  # stopping now would leave the caller's terminal raw
     elif number == signal.SIGTSTP:
         # The kernel ignores SIGTSTP for a group in a session of its own, so stop it outright.
         sandbox.send_signal(signal.SIGSTOP, to_group=True)

@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from gatekeeper.errors import UsageError
 from gatekeeper.ipc.messages import Claims
+from gatekeeper.linux import namespaces
 
 WORKSPACE = PurePosixPath("/workspace")
 HOME = PurePosixPath("/home/agent")
@@ -39,6 +40,10 @@ class Account:
     name: str
     uid: int
     gid: int
+
+    @property
+    def is_hosts_root(self) -> bool:
+        return self.uid == 0 and namespaces.is_real_root()
 
     @staticmethod
     def of_caller() -> "Account":

@@ -3,6 +3,7 @@
 import errno
 import os
 import socket
+import stat
 import tempfile
 import termios
 from types import ModuleType
@@ -31,6 +32,13 @@ _CONTROL_REFUSED_CALLS = """
     chroot execve execveat fsopen kill mount open_tree pidfd_getfd pidfd_send_signal pivot_root
     process_vm_readv process_vm_writev ptrace setns umount2 unshare
 """
+
+_FCHMODAT2 = 452  # by number, which is the same everywhere: an older libseccomp does not know the name
+_MODE_ARGUMENTS: dict[str | int, int] = {
+    **dict.fromkeys(("chmod", "fchmod", "creat", "mknod"), 1),
+    **dict.fromkeys(("fchmodat", _FCHMODAT2, "open", "mknodat"), 2),
+    "openat": 3,
+}
 
 _F_GETFD, _F_SETFD, _F_GETFL, _F_DUPFD_CLOEXEC, _F_SETPIPE_SZ = 1, 2, 3, 1030, 1031
 _TCP_OPTIONS = (socket.TCP_NODELAY, socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT)
@@ -85,7 +93,7 @@ def restrict_control() -> None:
     _refusing(_NEVER_NEEDED_CALLS + _CONTROL_REFUSED_CALLS).load()
 
 
-def sandbox_program() -> bytes:
+def sandbox_program(*, as_root: bool) -> bytes:
     """The compiled filter that bubblewrap applies to a command."""
     seccomp = library()
     rules = _refusing(_NEVER_NEEDED_CALLS)
@@ -94,9 +102,27 @@ def sandbox_program() -> bytes:
     rules.add_rule(refuse, "socket", seccomp.Arg(0, seccomp.MASKED_EQ, _LOW_WORD, socket.AF_VSOCK))
     for typing in (termios.TIOCSTI, termios.TIOCLINUX):
         rules.add_rule(refuse, "ioctl", seccomp.Arg(1, seccomp.MASKED_EQ, _LOW_WORD, typing))
+    if as_root:
+        _refuse_what_root_could_abuse(rules)
     with tempfile.TemporaryFile() as file:
         rules.export_bpf(file)
         return os.pread(file.fileno(), 1 << 20, 0)
+
+
+def _refuse_what_root_could_abuse(rules: Any) -> None:
+    """A set-user-id file left in the workspace, or a user namespace in which to mount what root owns."""
+    seccomp = library()
+
+    def refuse_bit(call: str | int, position: int, bit: int) -> None:
+        rules.add_rule(seccomp.ERRNO(errno.EPERM), call, seccomp.Arg(position, seccomp.MASKED_EQ, bit, bit))
+
+    for call, position in _MODE_ARGUMENTS.items():
+        refuse_bit(call, position, stat.S_ISUID)
+        refuse_bit(call, position, stat.S_ISGID)
+    refuse_bit("unshare", 0, os.CLONE_NEWUSER)
+    refuse_bit("clone", 0, os.CLONE_NEWUSER)
+    for call in ("clone3", "openat2"):  # their arguments are out of a filter's sight; callers fall back
+        rules.add_rule(seccomp.ERRNO(errno.ENOSYS), call)
 
 
 def _refusing(calls: str) -> Any:

@@ -113,7 +113,8 @@ class Judge:
             opened = [*self.policy.private, *addresses.networks(n for r in rules for n in r.spec.private)]
             if not addresses.within(addresses.plain(address), opened):
                 what = "an address of this host" if is_own else "a private or special address"
-                return refusal(f"{address} is {what}", f"To allow it, list {address} under `private`.")
+                cure = f"To allow it, list {address} under `private`, or run with --private {address}."
+                return refusal(f"{address} is {what}", cure)
         return None
 
     def _find(self, host: str) -> list[tuple[Rule, str]]:

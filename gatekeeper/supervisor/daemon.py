@@ -26,7 +26,7 @@ from gatekeeper.policy.judge import Judge, Policy
 from gatekeeper.policy.model import Identity
 from gatekeeper.records.journal import Journal, RecordNotWritten
 from gatekeeper.records.recorder import Recorder
-from gatekeeper.state import SERVE, StateDir
+from gatekeeper.state import StateDir, new_daemon_id
 from gatekeeper.supervisor import launches, storage
 from gatekeeper.supervisor.attach import attach
 from gatekeeper.supervisor.children import Child, say
@@ -67,7 +67,7 @@ def run_daemon(
 
 class Supervisor:
     def __init__(self, config: Config, config_file: Path | None, state: StateDir, *, private: bool) -> None:
-        self._id = secrets.token_hex(8) if private else SERVE
+        self._id = new_daemon_id(private=private)
         self._policy = Policy(config)
         self._config_file = config_file
         self._state = state
@@ -256,6 +256,7 @@ class Supervisor:
         processes = [messages.Process(child.role, child.pid) for child in running]
         return messages.Status(
             ready=len(running) == len(_ROLES),
+            daemon=self._id,
             version=__version__,
             node=self._journal.node,
             policy=self._policy.digest,

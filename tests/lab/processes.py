@@ -1,8 +1,29 @@
-"""What /proc says of a process."""
+"""Looking at processes through /proc."""
 
-import re
 from pathlib import Path
 
 
-def peak_memory(pid) -> int:
-    return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024
+def status_of(pid: int) -> dict[str, str]:
+    """Empty if the process is gone."""
+    lines = (line.partition(":") for line in _read(f"/proc/{pid}/status").splitlines())
+    return {name: value.strip() for name, _, value in lines}
+
+
+def is_running(pid: int) -> bool:
+    return status_of(pid).get("State", "X")[0] not in "XZ"
+
+
+def descendants(pid: int) -> list[int]:
+    children = map(int, _read(f"/proc/{pid}/task/{pid}/children").split())
+    return [found for child in children for found in (child, *descendants(child))]
+
+
+def peak_memory(pid: int) -> int:
+    return int(status_of(pid)["VmHWM"].split()[0]) * 1024
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text()
+    except (FileNotFoundError, ProcessLookupError):
+        return ""

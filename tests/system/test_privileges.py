@@ -13,9 +13,9 @@ import pytest
 import gatekeeper as package
 from gatekeeper.linux import namespaces, syscalls
 from tests.lab.daemon import TOKEN
+from tests.lab.processes import descendants, is_running, status_of
 from tests.lab.sandbox import Sandbox
 from tests.lab.waiting import eventually
-from tests.system.processes import descendants, is_running, status_of
 
 CONFIG = """
     credentials:
@@ -183,3 +183,14 @@ def test_another_user_cannot_use_roots_daemon(serve, as_user):
         assert (done.returncode, done.stdout) == (125 if "run" in arguments else 1, "")
         assert "sudo" in done.stderr
     assert [found["state"] for found in daemon.approvals()] == ["pending"]
+
+
+def test_a_command_run_as_root_cannot_leave_a_setuid_file_or_change_what_root_owns(gatekeeper, tmp_path):
+    workspace = tmp_path / "workspace"
+    workspace.mkdir()
+    box = gatekeeper.sandbox("--allow", "forge.test", "--workspace", workspace)
+    assert box.sh("cp /bin/true tool && chmod 750 tool && ./tool > /dev/null").status == 0
+    # The device's mode is the one that it has already, so nothing would change even if this were let through.
+    for refused in ("chmod u+s tool", "chmod g+s tool", "chmod 666 /dev/null", "unshare --user true"):
+        assert box.sh(refused).status != 0, refused
+    assert (workspace / "tool").stat().st_mode & 0o7777 == 0o750

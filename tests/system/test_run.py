@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from tests.lab.daemon import COMMAND, TOKEN
+from tests.lab.processes import descendants, is_running, status_of
 from tests.lab.waiting import eventually
 from tests.lab.world import OPENED
-from tests.system.processes import descendants, is_running, status_of
 
 CONFIG = """
     credentials:

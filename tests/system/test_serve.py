@@ -9,9 +9,9 @@ import subprocess
 
 import pytest
 
+from tests.lab.processes import is_running
 from tests.lab.sandbox import Sandbox
 from tests.lab.waiting import eventually
-from tests.system.processes import is_running
 
 CONFIG = """
     credentials:

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.lab.processes import descendants, status_of
 from tests.lab.sandbox import PATIENCE
 from tests.lab.waiting import eventually
-from tests.system.processes import descendants, status_of
 
 CONFIG = """
     rules:

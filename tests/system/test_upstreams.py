@@ -81,7 +81,8 @@ def test_when_a_reused_connection_dies_a_read_is_sent_again_and_a_write_is_not(d
 @both_routes
 def test_expect_continue_gets_a_bare_100_and_a_refused_upload_its_403(box, world, path):
     def head(method, target):
-        return f"{method} {target} HTTP/1.1\r\nHost: api.forge.test\r\nExpect: 100-continue\r\nContent-Length: 4\r\n\r\n".encode()
+        fields = "Host: api.forge.test\r\nExpect: 100-continue\r\nContent-Length: 4"
+        return f"{method} {target} HTTP/1.1\r\n{fields}\r\n\r\n".encode()
 
     with box.tls("api.forge.test") as sock:
         sock.sendall(head("POST", path))
