@@ -1,8 +1,10 @@
-"""The root certificates that upstream servers are verified against."""
+"""The root certificates that upstream servers are verified against, and that a sandbox is given."""
 
+import binascii
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 _PEM = re.compile(r"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----", re.ASCII)
@@ -19,6 +21,15 @@ SYSTEM_BUNDLES = (
 def certificates_in(path: Path) -> list[str]:
     """Only the certificates: a private key in the same file must not reach a sandbox."""
     return [pem + "\n" for pem in _PEM.findall(path.read_text("latin-1"))]
+
+
+def decoded(bundle: bytes) -> list[bytes]:
+    """The certificates of a PEM bundle in DER, without any whose base64 is damaged."""
+    found = []
+    for block in bundle.split(b"-----BEGIN CERTIFICATE-----")[1:]:
+        with suppress(binascii.Error):
+            found.append(binascii.a2b_base64(block.partition(b"-")[0]))
+    return found
 
 
 def roots(ca_files: Iterable[str]) -> str:

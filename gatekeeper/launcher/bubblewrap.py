@@ -7,12 +7,12 @@ import signal
 import socket
 import struct
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from gatekeeper import limits
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc.messages import Provisions
-from gatekeeper.launcher import environment, filesystem
+from gatekeeper.launcher import environment, filesystem, trust_stores
 from gatekeeper.launcher.spec import Spec
 from gatekeeper.linux import namespaces, seccomp, syscalls
 from gatekeeper.linux.files import Descriptor, sealed_file
@@ -89,17 +89,15 @@ class Sandbox:
 
 
 def _spawn(spec: Spec, provisions: Provisions, terminal: int | None, shim_socket: int) -> int:
-    contents = {path: text.encode() for path, text in environment.etc_files(spec.account).items()}
-    contents[environment.TRUST_BUNDLE] = provisions.trust_bundle.read_all()
-    passed = [
-        sealed_file(data) for data in (*contents.values(), seccomp.sandbox_program(as_root=spec.account.is_hosts_root))
-    ]
+    files = _files(spec, provisions)
+    program = seccomp.sandbox_program(as_root=spec.account.is_hosts_root)
+    passed = [sealed_file(data) for data in (*(file.content for file in files), program)]
     numbers = range(_SHIM_SOCKET + 1, _SHIM_SOCKET + len(passed) + 2)
     *file_numbers, filter_number, options_number = numbers
 
     options = ["--unshare-net", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"]
     options += ["--hostname", environment.HOSTNAME, "--die-with-parent", "--seccomp", str(filter_number)]
-    options += filesystem.arguments(spec.mounts, dict(zip(contents, file_numbers, strict=True)), provisions)
+    options += filesystem.arguments(spec.mounts, dict(zip(files, file_numbers, strict=True)), provisions)
     for name, value in environment.variables(spec, provisions.placeholders).items():
         options += ["--setenv", name, value]
     privilege_options, wrappers = _privilege(spec)
@@ -139,6 +137,14 @@ def _spawn(spec: Spec, provisions: Provisions, terminal: int | None, shim_socket
         setsid=True,
         setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # which Python ignores
     )
+
+
+def _files(spec: Spec, provisions: Provisions) -> list[filesystem.File]:
+    bundle = provisions.trust_bundle.read_all()
+    contents = {path: text.encode() for path, text in environment.etc_files(spec.account).items()}
+    contents[environment.TRUST_BUNDLE] = bundle
+    plain = [filesystem.File(PurePosixPath(path), content) for path, content in contents.items()]
+    return [*plain, *trust_stores.files(bundle, spec.mounts)]
 
 
 def _privilege(spec: Spec) -> tuple[list[str], list[str]]:

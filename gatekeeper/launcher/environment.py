@@ -52,4 +52,6 @@ def etc_files(account: Account) -> dict[str, str]:
         "/etc/hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n",
         "/etc/resolv.conf": "nameserver 127.0.0.1\n",
         "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
+        # Debian's Chromium does not start if this folder is empty, and the host's holds API keys.
+        "/etc/chromium.d/README": "",
     }

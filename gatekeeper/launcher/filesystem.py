@@ -1,6 +1,7 @@
 """Bubblewrap's arguments for what a sandbox can see."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from gatekeeper import trust
@@ -29,8 +30,17 @@ _ETC_PATTERNS = (
 )
 
 
-def arguments(mounts: Sequence[Mount], files: dict[str, int], provisions: Provisions) -> Iterator[str]:
-    """`files` maps a path inside to a descriptor with its content."""
+@dataclass(frozen=True)
+class File:
+    """One that is made for the sandbox. `over` is the mount whose file of that name it covers."""
+
+    target: PurePosixPath
+    content: bytes
+    over: Mount | None = None
+
+
+def arguments(mounts: Sequence[Mount], files: dict[File, int], provisions: Provisions) -> Iterator[str]:
+    """`files` gives each a descriptor with its content."""
     system = []
     for folder in (Path("/", name) for name in _SYSTEM_FOLDERS):
         if folder.is_symlink():
@@ -44,18 +54,35 @@ def arguments(mounts: Sequence[Mount], files: dict[str, int], provisions: Provis
     for scratch in ("/tmp", "/var/tmp", HOME, WORKSPACE):
         yield from _parents(PurePosixPath(scratch))
         yield from ("--perms", "1777" if "tmp" in str(scratch) else "0777", "--tmpfs", str(scratch))
-    for target, descriptor in files.items():
-        yield from _parents(PurePosixPath(target))
-        yield from ("--perms", "0644", "--file", str(descriptor), target)
+    for file, descriptor in files.items():
+        if file.over is None:
+            yield from _new_file(file.target, descriptor)
     for alias in trust.SYSTEM_BUNDLES:
         if alias != TRUST_BUNDLE:
             yield from _parents(PurePosixPath(alias))
             yield from ("--symlink", TRUST_BUNDLE, alias)
-    for mount in [*system, *sorted(mounts, key=lambda mount: len(mount.target.parts))]:
+    ordered = [*system, *sorted(mounts, key=lambda mount: len(mount.target.parts))]
+    for position, mount in enumerate(ordered):
+        if mount in ordered[position + 1 :]:
+            continue  # its repeat would hide it, and the files that cover it
         yield from _parents(mount.target)
         yield from ("--bind" if mount.writable else "--ro-bind", str(mount.source), str(mount.target))
+        for file, descriptor in files.items():
+            if file.over == mount:
+                yield from ("--perms", "0644", "--ro-bind-data", str(descriptor), str(file.target))
         yield from _protections(mount, provisions)
     yield from ("--remount-ro", "/", "--chdir", str(WORKSPACE))
+
+
+def _new_file(target: PurePosixPath, descriptor: int) -> Iterator[str]:
+    if target.is_relative_to(HOME):
+        # Under sudo, bubblewrap's user owns these, and the command's user must still be able to change them.
+        for parent in reversed(target.relative_to(HOME).parents[:-1]):
+            yield from ("--perms", "0777", "--dir", str(HOME / parent))
+        yield from ("--perms", "0666", "--file", str(descriptor), str(target))
+    else:
+        yield from _parents(target)
+        yield from ("--perms", "0644", "--file", str(descriptor), str(target))
 
 
 def _parents(target: PurePosixPath) -> Iterator[str]:
