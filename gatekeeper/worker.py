@@ -4,6 +4,7 @@ import logging
 import os
 import socket
 import sys
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Protocol
@@ -72,9 +73,23 @@ class Worker[S: Closable](ABC):
             await sandbox.close()
 
 
+class _Discreet(logging.Formatter):
+    """An exception's own text can quote what it choked on, which may be a secret. Only its place is shown."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        # asyncio's messages go on, after their first line, to quote tasks and their arguments.
+        message = record.getMessage().partition("\n")[0]
+        if not record.exc_info or (error := record.exc_info[1]) is None:
+            return message
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        return f"{message}\nTraceback (most recent call last):\n{frames}{type(error).__name__}"
+
+
 def run_worker[S: Closable](confine: Callable[[], None], build: Callable[[socket.socket], Worker[S]]) -> None:
     """Confine this process, then serve until the supervisor, on standard input, goes away."""
-    logging.basicConfig(format="%(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Discreet())
+    logging.basicConfig(handlers=[handler])
     link = socket.socket(fileno=sys.stdin.fileno())
     try:
         confine()

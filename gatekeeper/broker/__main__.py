@@ -6,6 +6,7 @@ from functools import partial
 from gatekeeper import limits
 from gatekeeper.broker.keyring import Keyring
 from gatekeeper.broker.relay import BrokerRelay
+from gatekeeper.broker.services import Services
 from gatekeeper.certificates import Authority
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc import messages
@@ -70,7 +71,7 @@ class Broker(Worker[BrokeredSandbox]):
         if self._authority.expires.timestamp() < time.time():
             raise GatekeeperError(f"the CA has expired. {cure}")
         self._roots = Roots(setup.roots.read_all().decode())
-        self._keyring = Keyring(self.policy.config, self.supervisor)
+        self._keyring = Keyring(self.policy.config, self.supervisor, Services(self.peers["control"], self._roots))
 
     async def open_sandbox(self, message: messages.AddSandbox) -> BrokeredSandbox:
         control, sandbox = self.peers["control"], message.sandbox

@@ -1,50 +1,119 @@
-"""The secrets themselves, fetched through the supervisor."""
+"""The secrets themselves, and the tokens made from them."""
 
 import math
-import time
+from collections.abc import Awaitable, Callable
+from functools import partial
 
-from gatekeeper import secret_sources
-from gatekeeper.broker.injection import Injection
+from gatekeeper import limits
+from gatekeeper.broker import sigv4, tokens
+from gatekeeper.broker.injection import Basic, Injection, injection_of
+from gatekeeper.broker.scrubber import spellings
+from gatekeeper.broker.services import ServiceFailed, Services
+from gatekeeper.broker.vault import Vault
 from gatekeeper.config import schema
 from gatekeeper.errors import GatekeeperError
-from gatekeeper.ipc import messages
 from gatekeeper.ipc.channel import Channel
 from gatekeeper.ipc.wire import UpstreamFailed
+from gatekeeper.sources.files import one_line
+from gatekeeper.sources.renewing import Lease, Renewing
+from gatekeeper.sources.supervised import fetch_secret
+from gatekeeper.tasks import Tasks
 
-_FILE_SECONDS = 1.0  # how soon a replaced file is noticed
+type Fetch = Callable[[], Awaitable[Lease[bytes]]]
+
+_TRADES = {"oauth2": tokens.oauth2_token, "github_app": tokens.github_token}
+
+
+class Credential:
+    """`fetches` read each of its sources, by the key that names it."""
+
+    def __init__(self, name: str, spec: schema.Credential, fetches: dict[str, Fetch], services: Services) -> None:
+        self.spec = spec
+        self._name = name
+        self._fetches = fetches
+        self._services = services
+        self._source = Renewing(fetches["from"])
+        self._token = Renewing(self._trade)
+        self._aws_keys = Renewing(self._read_aws_keys)
+        self._recent: dict[tuple[bytes, ...], tuple[bytes, ...]] = {}
+        self._spellings: tuple[bytes, ...] = ()
+
+    async def injection(self, placeholder: str, scope: sigv4.Scope | None) -> Injection:
+        """Raises UpstreamFailed, so that the request gets a 502 and is not sent bare."""
+        try:
+            if scope is not None:
+                return sigv4.Signature(await self._aws_keys.get(), scope)
+            secret = await self._token.get() if self.spec.type in _TRADES else one_line(await self._source.get())
+        except ServiceFailed as error:
+            raise UpstreamFailed(f"credential '{self._name}' has no token: {error}") from None
+        except GatekeeperError as error:
+            raise UpstreamFailed(f"the source of credential '{self._name}' {error}") from None
+        return injection_of(self.spec, secret, placeholder)
+
+    def spellings(self, injection: Injection) -> tuple[bytes, ...]:
+        """Of its secrets, and of those that they replaced, which may still be valid."""
+        if injection.secrets not in self._recent:
+            self._recent[injection.secrets] = tuple(each for secret in injection.secrets for each in spellings(secret))
+            self._recent = dict(list(self._recent.items())[-limits.REMEMBERED_SECRETS :])
+            found = {spelling for group in self._recent.values() for spelling in group}
+            self._spellings = tuple(sorted(found, key=len, reverse=True))
+        return self._spellings
+
+    def doubt(self) -> None:
+        """The server answered 401."""
+        self._aws_keys.doubt()
+        (self._token if self.spec.type in _TRADES else self._source).doubt()
+
+    async def _trade(self) -> Lease[bytes]:
+        try:
+            return await _TRADES[self.spec.type](self.spec, await self._source.get(), self._services)
+        except ServiceFailed:
+            self._source.doubt()
+            raise
+
+    async def _read_aws_keys(self) -> Lease[sigv4.Keys]:
+        """All parts are read together, since a key's id and its secret rotate together."""
+        leases = {key: await fetch() for key, fetch in self._fetches.items()}
+        seconds = min(lease.seconds for lease in leases.values())
+        if self.spec.access_key_id is None:
+            keys, expiry = sigv4.read_process_output(leases["from"].value)
+            return Lease(keys, min(seconds, tokens.seconds_until(expiry) or math.inf))
+        parts = {key: one_line(lease.value) for key, lease in leases.items()}
+        key_id = parts.get("access_key_id") or self.spec.access_key_id.encode()
+        return Lease(sigv4.Keys(key_id, parts["from"], parts.get("session_token")), seconds)
 
 
 class Keyring:
-    def __init__(self, config: schema.Config, supervisor: Channel) -> None:
-        self._credentials = config.credentials
-        self._proxy = config.upstream.proxy
+    def __init__(self, config: schema.Config, supervisor: Channel, services: Services) -> None:
         self._supervisor = supervisor
-        self._held: dict[str, tuple[Injection, float]] = {}
+        self._sources = config.sources()
+        self._proxy = config.upstream.proxy
+        self._background = Tasks()
+        if config.vault is not None:
+            proof = self._fetch(schema.VAULT_TOKEN if config.vault.token else schema.VAULT_SECRET_ID)
+            self._vault = Vault(config.vault, Renewing(proof), services)
+            self._background.start(self._vault.session.keep_fresh())
+        self.credentials = {
+            name: Credential(
+                name, spec, {key: self._fetch(("credentials", name, key)) for key in spec.sources()}, services
+            )
+            for name, spec in config.credentials.items()
+        }
+        has_password = schema.PROXY_PASSWORD in self._sources
+        self._proxy_password = Renewing(self._fetch(schema.PROXY_PASSWORD)) if has_password else None
+        if any(spec.type == "aws_sigv4" for spec in config.credentials.values()):
+            sigv4.library()
 
     async def for_corporate_proxy(self) -> Injection | None:
-        if self._proxy is None or self._proxy.password is None:
+        if self._proxy is None or self._proxy_password is None:
             return None
         try:
-            opened = await self._supervisor.call(messages.OpenProxyPassword(), messages.SecretFile)
-            return Injection.for_proxy(self._proxy, secret_sources.read_from(opened.file))
+            return Basic(await self._proxy_password.get(), self._proxy.username, b"Proxy-Authorization")
         except GatekeeperError as error:
             raise UpstreamFailed(f"the corporate proxy's password {error}") from None
 
-    async def injection(self, name: str) -> Injection:
-        """Raises UpstreamFailed, so that the request gets a 502 and is not sent bare."""
-        held, good_until = self._held.get(name, (None, 0.0))
-        if held is not None and time.monotonic() < good_until:
-            return held
-        spec = self._credentials[name]
-        try:
-            opened = await self._supervisor.call(messages.OpenSecret(name), messages.SecretFile)
-            secret = secret_sources.read_from(opened.file)
-        except GatekeeperError as error:
-            raise UpstreamFailed(f"the source of credential '{name}' {error}") from None
-        if held is None or held.secret != secret:
-            held = Injection.of(spec, secret)
-        self._held[name] = (
-            held,
-            time.monotonic() + (_FILE_SECONDS if spec.source.startswith("file:") else math.inf),
-        )
-        return held
+    def _fetch(self, key: schema.SourceKey) -> Fetch:
+        source = self._sources[key]
+        if source.kind == "vault":
+            return partial(self._vault.read, source)
+        return partial(fetch_secret, self._supervisor, key, source)

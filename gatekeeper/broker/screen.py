@@ -1,9 +1,11 @@
 """Keeping a credential out of the response to the request that carried it."""
 
 import asyncio
+import re
 import zlib
 
 from gatekeeper import limits
+from gatekeeper.broker.envelopes import EnvelopeScrubber
 from gatekeeper.broker.frames import FrameScrubber
 from gatekeeper.broker.scrubber import Scrubber
 from gatekeeper.ipc.wire import UpstreamFailed
@@ -12,6 +14,7 @@ from gatekeeper.lanes.http1.heads import field_lines
 from gatekeeper.policy.model import Headers
 
 _INFLATABLE = ([b"gzip"], [b"x-gzip"], [b"deflate"])
+_ENVELOPED = re.compile(rb"application/(grpc(-web)?(\+[\w.-]+)?|connect\+[\w.-]+) *(;.*)?", re.IGNORECASE)
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
 
@@ -29,6 +32,10 @@ def screen(scrubber: Scrubber, response: Response, body: Body) -> tuple[Response
             raise UpstreamFailed("the server's response has an encoding that cannot be checked for the credential")
         body = _Inflated(body)
         headers = [field for field in headers if field[0].lower() not in (b"content-encoding", b"content-length")]
+    kinds = (value for name, value in response.headers if name.lower() == b"content-type")
+    if response.status == 200 and not body.done and any(map(_ENVELOPED.fullmatch, kinds)):
+        headers = [field for field in headers if field[0].lower() != b"content-length"]
+        return Response(200, reason, headers), _Messages(body, scrubber)
     return Response(response.status, reason, headers), _Scrubbed(body, scrubber, scrubber)
 
 
@@ -57,6 +64,26 @@ class _Scrubbed:
 
     async def wait(self) -> None:
         await self._source.wait()
+
+
+class _Messages:
+    sized = False
+    done = False
+
+    def __init__(self, source: Body, scrubber: Scrubber) -> None:
+        self.trailers: Headers = []
+        self._source = source
+        self._scrubber = scrubber
+        self._envelopes = EnvelopeScrubber(scrubber)
+
+    def take(self) -> bytes:
+        data = self._envelopes.feed(b"" if self._envelopes.backlog else self._source.take(), last=self._source.done)
+        if self._source.done and not self._envelopes.backlog:
+            self.done, self.trailers = True, _scrub_fields(self._scrubber, self._source.trailers)
+        return data
+
+    async def wait(self) -> None:
+        await (asyncio.sleep(0) if self._envelopes.backlog else self._source.wait())
 
 
 class _Inflated:

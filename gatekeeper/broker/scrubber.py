@@ -4,6 +4,7 @@ The mask is as long as what it covers, so a Content-Length stays true.
 """
 
 import base64
+import html
 import json
 import re
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ _ESCAPE = re.compile(rb"%[0-9A-F]{2}")
 
 
 def spellings(secret: bytes) -> tuple[bytes, ...]:
-    """The secret as it is, and percent-, JSON- and base64-encoded; longest first."""
+    """The secret as it is, and percent-, JSON-, HTML- and base64-encoded; longest first."""
     text = secret.decode(errors="replace")
     found = {quote(secret).encode(), quote(secret, safe="").encode(), quote_plus(secret).encode()}
     found.add(quote(secret, safe="!*'()").encode())  # JavaScript's encodeURIComponent
@@ -27,6 +28,8 @@ def spellings(secret: bytes) -> tuple[bytes, ...]:
         for characters in ("<>&", "<>&'=", "<>&'+"):  # what Go, Gson and .NET escape
             for form in ("\\u{:04x}", "\\u{:04X}"):
                 found.add(escaped.translate({ord(c): form.format(ord(c)) for c in characters}).encode())
+
+    found |= {html.escape(text).encode(), html.escape(text, quote=False).encode()}
 
     for offset in range(3):
         # Only the characters that the secret alone decides, wherever it stands in the encoded text.

@@ -6,6 +6,7 @@ from gatekeeper.cli.options import config_option, state_option
 from gatekeeper.config.load import load
 from gatekeeper.policy.judge import Policy
 from gatekeeper.state import StateDir
+from gatekeeper.text import counted
 
 
 @click.group()
@@ -19,6 +20,5 @@ def rules() -> None:
 def check(config_file: Path, state: StateDir) -> None:
     """Check a configuration. Needs no root, and does not read its secrets or CA files."""
     config = load(config_file, check_sources=False)
-    click.echo(
-        f"valid: {len(config.rules)} rules, {len(config.credentials)} credentials, policy {Policy(config).digest}"
-    )
+    counts = f"{counted(len(config.rules), 'rule')}, {counted(len(config.credentials), 'credential')}"
+    click.echo(f"valid: {counts}, policy {Policy(config).digest}")

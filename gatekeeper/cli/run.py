@@ -29,8 +29,11 @@ class RunFailed(GatekeeperError):
 @click.command(context_settings={"allow_interspersed_args": False})
 @config_option(required=False)
 @click.option("--allow", multiple=True, metavar="HOST[:PORT]", help="Allow a host, or *.domain. May be repeated.")
+@click.option("--secret", multiple=True, metavar="VAR@HOST[:PORT]", help="Allow a host, and broker a variable for it.")
 @click.option("--host-port", multiple=True, metavar="N", type=_PORT, help="Lead localhost:N to the host's own.")
-@click.option("--publish", multiple=True, metavar="[HOST:]N", help="Show a port of the sandbox on the host's loopback.")
+@click.option(
+    "--publish", multiple=True, metavar="[HOST_PORT:]N", help="Show a port of the sandbox on the host's loopback."
+)
 @click.option("--private", multiple=True, metavar="RANGE", help="Let allowed hosts be in a private range.")
 @click.option("--workspace", type=click.Path(exists=True, file_okay=False, path_type=Path), help="Mount as /workspace.")
 @click.option("--ro", multiple=True, metavar="SRC[:DEST]", help="Mount a path read-only.")
@@ -43,6 +46,7 @@ class RunFailed(GatekeeperError):
 def run(
     config_file: Path | None,
     allow: Sequence[str],
+    secret: Sequence[str],
     host_port: Sequence[int],
     publish: Sequence[str],
     private: Sequence[str],
@@ -57,8 +61,8 @@ def run(
 ) -> None:
     """Run a command in a fresh sandbox.
 
-    With -c, --allow, --host-port or --private it starts a daemon of its own. With none of them it joins the
-    one that serves the state directory.
+    With -c, --allow, --secret, --host-port or --private it starts a daemon of its own. With none of them it
+    joins the one that serves the state directory.
     """
     mounts = [Mount(workspace.resolve(), WORKSPACE, writable=True)] if workspace else []
     spec = Spec(
@@ -71,10 +75,11 @@ def run(
         published=_published(publish),
     )
     config = None
-    if config_file or allow or private or host_port:
+    if config_file or allow or secret or private or host_port:
         from gatekeeper.config import flags, load  # a joined run need not wait for this import
 
-        config = flags.with_flags(load.load(config_file) if config_file else schema.Config(), allow, private, host_port)
+        config = load.load(config_file) if config_file else schema.Config()
+        config = flags.with_flags(config, allow, private, host_port, secret)
     try:
         bubblewrap.check_requirements()
         if config is None:

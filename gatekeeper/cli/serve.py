@@ -7,6 +7,7 @@ from gatekeeper.config.load import load
 from gatekeeper.state import StateDir
 from gatekeeper.supervisor.children import say
 from gatekeeper.supervisor.daemon import run_daemon
+from gatekeeper.text import counted
 
 
 @click.command()
@@ -15,4 +16,6 @@ from gatekeeper.supervisor.daemon import run_daemon
 def serve(config_file: Path, state: StateDir) -> None:
     """Run the host's daemon, until SIGTERM or SIGINT."""
     config = load(config_file)
-    run_daemon(config, config_file, state, lambda _: say(f"ready, with {len(config.rules)} rules, in {state.path}"))
+    run_daemon(
+        config, config_file, state, lambda _: say(f"ready, with {counted(len(config.rules), 'rule')}, in {state.path}")
+    )

@@ -5,13 +5,12 @@ from ipaddress import ip_network
 
 from gatekeeper import limits
 from gatekeeper.config import schema
-from gatekeeper.config.reader import KeyPath, nearest
+from gatekeeper.config.credential_checks import check_credentials
+from gatekeeper.config.reader import Findings, nearest
 from gatekeeper.policy.model import DEFAULT_RULE
 from gatekeeper.policy.names import INTERNAL_NAME, LOCALHOST
 from gatekeeper.policy.patterns import HostIndex, pattern_network
 from gatekeeper.policy.rules import Rule
-
-type Findings = Iterator[tuple[KeyPath, str]]
 
 
 def check(config: schema.Config) -> Findings:
@@ -23,9 +22,7 @@ def check(config: schema.Config) -> Findings:
         names.add(rule.name)
         for key, cause in _check_rule(rule, config):
             yield ("rules", index, key), cause
-    for name, credential in config.credentials.items():
-        for key, cause in _check_credential(credential):
-            yield ("credentials", name, key), cause
+    yield from check_credentials(config)
     yield from _check_raw_overlaps(rules)
     yield from _check_local_ports(rules, config.sandbox.proxy_port)
     proxy = config.upstream.proxy
@@ -89,20 +86,6 @@ def _check_rule(rule: Rule, config: schema.Config) -> Iterator[tuple[str, str]]:
         network = pattern_network(pattern)
         if network and spec.action != "deny" and network[0] in pool and network[-1] in pool:
             yield "hosts", f"{pattern} lies in the pool of made-up addresses; move `dns.pool`"
-
-
-def _check_credential(credential: schema.Credential) -> Iterator[tuple[str, str]]:
-    for key, kind in (("header", "header"), ("prefix", "header"), ("username", "basic")):
-        if getattr(credential, key) is not None and credential.type != kind:
-            yield key, f"applies only with `type: {kind}`"
-    if credential.type == "header" and credential.header is None:
-        yield "type", "`type: header` needs `header`, the name of the header to set"
-    if ":" in (credential.username or ""):
-        yield "username", "a user name for basic authentication cannot contain ':'"
-    if credential.placeholder is not None and credential.env is None:
-        yield "placeholder", "needs `env`, the variable that carries it into the sandbox"
-    if "*" in credential.hosts:
-        yield "hosts", "'*' would let the sandbox send the credential to a server of its own; list the hosts"
 
 
 def _check_raw_overlaps(rules: list[Rule]) -> Findings:

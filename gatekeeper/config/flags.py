@@ -1,41 +1,86 @@
 """The flags of `gatekeeper run` that add to a configuration."""
 
+import os
+import re
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from gatekeeper.config import checks, schema
+from gatekeeper.config import checks, schema, values
+from gatekeeper.config.load import source_problem
 from gatekeeper.errors import UsageError
 from gatekeeper.policy.names import LOCALHOST
 from gatekeeper.policy.patterns import canonical_pattern, canonical_range
 
 
 def with_flags(
-    config: schema.Config, allow: Sequence[str] = (), private: Sequence[str] = (), host_ports: Sequence[int] = ()
+    config: schema.Config,
+    allow: Sequence[str] = (),
+    private: Sequence[str] = (),
+    host_ports: Sequence[int] = (),
+    secrets: Sequence[str] = (),
 ) -> schema.Config:
     try:
         ranges = tuple(canonical_range(text) for text in private)
     except ValueError as error:
         raise UsageError(f"--private: {error}") from None
     added = {rule.name: rule for rule in (*map(_allow_rule, allow), *map(_host_port_rule, host_ports))}
+    credentials, brokering = _secrets(secrets)
+    added |= {rule.name: rule for rule in brokering}
+    for name in credentials.keys() & config.credentials.keys():
+        raise UsageError(f"--secret: the configuration already has a credential named '{name}'")
+    config = replace(config, credentials=config.credentials | credentials)
     upstream = replace(config.upstream, private=config.upstream.private + ranges)
     config = replace(config, upstream=upstream, rules=(*config.rules, *added.values()))
     for key, cause in checks.check(config) if added else ():
-        raise UsageError(f"{config.rules[int(key[1])].name}: {cause}")
+        flag = config.rules[int(key[1])].name if key[0] == "rules" else f"--secret {key[1]}"
+        raise UsageError(f"{flag}: {cause}")
+    for key, source in config.sources().items():
+        if key[0] == "credentials" and key[1] in credentials and (problem := source_problem(config, key, source)):
+            raise UsageError(f"--secret: {problem.removeprefix('env:')}")
     return config
 
 
-def _allow_rule(text: str) -> schema.Rule:
+def _secrets(settings: Sequence[str]) -> tuple[dict[str, schema.Credential], list[schema.Rule]]:
+    places: dict[tuple[str, int], str] = {}
+    for setting in settings:
+        variable, at, where = setting.rpartition("@")
+        try:
+            values.variable(variable if at else "")
+        except ValueError:  # not quoted: the caller's shell may have put the secret itself there
+            raise UsageError("--secret: expected VARIABLE@HOST, with the variable's name and no '$'") from None
+        pattern, port = _host_and_port("--secret", where)
+        if (other := places.setdefault((pattern, port or 443), variable)) != variable:
+            raise UsageError(f"--secret: a request carries one credential, but {other} and {variable} are for {where}")
+    credentials, rules = {}, []
+    for variable in dict.fromkeys(places.values()):
+        if variable not in os.environ and not re.fullmatch(r"[A-Z0-9_]*_[A-Z0-9_]*", variable):
+            raise UsageError("--secret: the variable is not set; write its name, with no '$'")
+        own = [place for place, owner in places.items() if owner == variable]
+        hosts, ports = tuple(dict.fromkeys(host for host, _ in own)), tuple(dict.fromkeys(port for _, port in own))
+        credentials[variable] = schema.Credential(f"env:{variable}", hosts, ports, "substitute", env=variable)
+        for host, port in own:
+            name = f"--secret {variable}@{host}" + ("" if port == 443 else f":{port}")
+            rules.append(schema.Rule(name, (host,), ports=(port,), credential=variable))
+    return credentials, rules
+
+
+def _host_and_port(flag: str, text: str) -> tuple[str, int | None]:
     host, colon, port = text.rpartition(":")
     has_port = colon and port.isascii() and port.isdigit() and (":" not in host or host.endswith("]"))
     if has_port and not (len(port) <= 5 and 0 < int(port) < 65536):
-        raise UsageError(f"--allow: port {port} is not between 1 and 65535")
+        raise UsageError(f"{flag}: port {port} is not between 1 and 65535")
     try:
         pattern = canonical_pattern((host if has_port else text).strip("[]"))
     except ValueError as error:
-        raise UsageError(f"--allow: {error}") from None
-    if has_port:
-        return schema.Rule(name=f"--allow {pattern}:{int(port)}", hosts=(pattern,), ports=(int(port),))
+        raise UsageError(f"{flag}: {error}") from None
+    return pattern, int(port) if has_port else None
+
+
+def _allow_rule(text: str) -> schema.Rule:
+    pattern, port = _host_and_port("--allow", text)
+    if port is not None:
+        return schema.Rule(name=f"--allow {pattern}:{port}", hosts=(pattern,), ports=(port,))
     return schema.Rule(name=f"--allow {pattern}", hosts=(pattern,))
 
 

@@ -1,17 +1,22 @@
 """Reading a configuration file."""
 
+import operator
 import os
+import shlex
 import ssl
 from collections.abc import Iterable
+from functools import reduce
 from pathlib import Path
 
-from msgspec.structs import replace
+import msgspec
 
-from gatekeeper import limits, secret_sources, trust
+from gatekeeper import limits, trust
 from gatekeeper.config import checks, document, schema
 from gatekeeper.config.document import Problem
-from gatekeeper.config.reader import Reader, describe
+from gatekeeper.config.reader import Findings, Reader, describe
 from gatekeeper.errors import UsageError
+from gatekeeper.sources import files
+from gatekeeper.sources.commands import Command
 from gatekeeper.text import clipped, printable
 
 _MAX_FILE_BYTES = 16 * limits.MIB
@@ -49,17 +54,22 @@ def _anchor_paths(config: schema.Config, folder: Path) -> schema.Config:
         return str(folder / os.path.expanduser(text))  # noqa: PTH111 - Path's raises for an unknown user
 
     def source(text: str) -> str:
-        return "file:" + anchored(text[5:]) if text.startswith("file:") else text
+        kind, _, where = text.partition(":")
+        if kind != "exec":
+            return f"file:{anchored(where)}" if kind == "file" else text
+        program, *words = shlex.split(where)
+        words = [anchored(word) if word.startswith(("./", "../", "~/")) else word for word in words]
+        return "exec:" + shlex.join([anchored(program) if "/" in program else program, *words])
 
-    credentials = {name: replace(spec, source=source(spec.source)) for name, spec in config.credentials.items()}
-    proxy = config.upstream.proxy
-    if proxy is not None and proxy.password is not None:
-        proxy = replace(proxy, password=source(proxy.password))
-    upstream = replace(config.upstream, ca_files=tuple(map(anchored, config.upstream.ca_files)), proxy=proxy)
-    return replace(config, upstream=upstream, credentials=credentials)
+    tree = msgspec.to_builtins(config)
+    for (*parents, key), found in config.sources().items():
+        reduce(operator.getitem, parents, tree)[key] = source(found.text)
+    if config.upstream.ca_files:
+        tree["upstream"]["ca_files"] = list(map(anchored, config.upstream.ca_files))
+    return msgspec.convert(tree, schema.Config)
 
 
-def _check_sources(config: schema.Config) -> checks.Findings:
+def _check_sources(config: schema.Config) -> Findings:
     for index, name in enumerate(config.upstream.ca_files):
         try:
             ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(
@@ -70,10 +80,22 @@ def _check_sources(config: schema.Config) -> checks.Findings:
         except OSError as error:
             yield ("upstream", "ca_files", index), f"cannot read {name}: {error.strerror}"
     for key, source in config.sources().items():
-        try:
-            secret_sources.read_from(secret_sources.open_source(source))
-        except secret_sources.SecretUnavailable as error:
-            yield key, f"{source} {error}"
+        if cause := source_problem(config, key, source):
+            yield key, cause
+
+
+def source_problem(config: schema.Config, key: schema.SourceKey, source: schema.Source) -> str | None:
+    """What can be told without running a command or calling a service."""
+    try:
+        if source.kind == "exec":
+            Command(source.text).program()
+        elif source.kind != "vault":
+            secret = files.read_from(files.open_source(source.text))
+            if key[0] != "credentials" or config.credentials[key[1]].type not in ("github_app", "aws_sigv4"):
+                files.one_line(secret)
+    except files.SecretUnavailable as error:
+        return f"{'the command' if source.kind == 'exec' else source.text} {error}"
+    return None
 
 
 def _report(path: Path, problems: Iterable[Problem]) -> UsageError:

@@ -5,7 +5,7 @@ A scalar is read as the type that its key expects, so `no` stays a word and `1.1
 
 import difflib
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -16,6 +16,7 @@ from gatekeeper.config.document import Problem, odd_space
 from gatekeeper.config.values import port_or_off
 
 type KeyPath = tuple[str | int, ...]
+type Findings = Iterator[tuple[KeyPath, str]]
 type _Entries = dict[str, tuple[yaml.Node, yaml.Node]]
 
 _NULL = "tag:yaml.org,2002:null"

@@ -4,7 +4,7 @@ A function in an `Annotated` type turns the file's text into the canonical value
 """
 
 import base64
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct, field
 
@@ -21,6 +21,9 @@ Ranges = tuple[Annotated[str, canonical_range], ...]
 Hosts = Annotated[tuple[Annotated[str, canonical_pattern], ...], Meta(min_length=1)]
 Ports = Annotated[tuple[Annotated[int, Meta(ge=1, le=65535)], ...], Meta(min_length=1)]
 Methods = Annotated[tuple[Annotated[str, values.method], ...], Meta(min_length=1)]
+Url = Annotated[str, values.service_url]
+Slug = Annotated[str, values.slug]
+LocalSource = Annotated[str, values.local_source]
 Users = Annotated[tuple[Text, ...], Meta(min_length=1)]
 
 # What clients and SDKs change between two tries of the same call.
@@ -41,6 +44,25 @@ RETRY_HEADERS = (
 )
 
 
+type SourceKey = tuple[str, ...]
+
+PROXY_PASSWORD: SourceKey = ("upstream", "proxy", "password")
+VAULT_TOKEN: SourceKey = ("vault", "token")
+VAULT_SECRET_ID: SourceKey = ("vault", "approle", "secret_id")
+
+
+class Source(NamedTuple):
+    """`cache` is for `exec:` and `vault:`, and `timeout` for `exec:`."""
+
+    text: str
+    cache: float = 300.0
+    timeout: float = 10.0
+
+    @property
+    def kind(self) -> str:
+        return self.text.partition(":")[0]
+
+
 class Section(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     pass
 
@@ -48,7 +70,7 @@ class Section(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tru
 class Proxy(Section, frozen=True):
     url: Annotated[str, values.proxy_url]
     username: Text | None = None
-    password: Annotated[str, values.source] | None = None
+    password: LocalSource | None = None
     bypass: tuple[Annotated[str, canonical_pattern], ...] = ()
     lookup: Literal["local", "proxy"] = "local"
 
@@ -84,21 +106,62 @@ class Approvals(Section, frozen=True):
     ignore_headers: tuple[Annotated[str, values.header_name], ...] = RETRY_HEADERS
 
 
+class AppRole(Section, frozen=True):
+    role_id: Text
+    secret_id: LocalSource
+    mount: Name = "approle"
+
+
+class Vault(Section, frozen=True):
+    address: Url
+    namespace: Name | None = None
+    token: LocalSource | None = None
+    approle: AppRole | None = None
+
+
 class Credential(Section, frozen=True):
     source: Annotated[str, values.source] = field(name="from")
     hosts: Hosts
     ports: Ports = (443,)
-    type: Literal["bearer", "header", "basic"] = "bearer"
+    type: Literal["bearer", "header", "basic", "query", "substitute", "oauth2", "github_app", "aws_sigv4"] = "bearer"
+    cache: Duration | None = None
+    timeout: Duration | None = None
     header: Annotated[str, values.credential_header] | None = None
     prefix: Text | None = None
     username: Text | None = None
+    parameter: Annotated[str, values.parameter] | None = None
+    token_url: Url | None = None
+    client_id: Text | None = None
+    client_auth: Literal["basic", "body"] | None = None
+    scopes: tuple[Text, ...] = ()
+    token_parameters: dict[Name, Text] = field(default_factory=dict)
+    api_url: Url | None = None
+    app_id: Slug | None = None
+    installation_id: Annotated[int, Meta(ge=1, le=2**62)] | None = None
+    repositories: Annotated[tuple[Annotated[str, values.repository], ...], Meta(min_length=1)] | None = None
+    permissions: dict[Slug, Literal["read", "write", "admin"]] | None = None
+    access_key_id: Annotated[str, values.word_or_source] | None = None
+    session_token: Annotated[str, values.source] | None = None
+    region: Slug | None = None
+    service: Slug | None = None
     env: Annotated[str, values.variable] | None = None
     placeholder: Text | None = None
+    strip_headers: tuple[Annotated[str, values.strippable_header], ...] = ()
+    strip_parameters: tuple[Annotated[str, values.parameter], ...] = ()
     labels: dict[Name, Text] = field(default_factory=dict)
     users: Users | None = None
 
-    def placeholder_for(self, name: str) -> str:
-        return self.placeholder or f"gatekeeper-{name}"
+    @property
+    def token_endpoint(self) -> str | None:
+        if self.type == "github_app":
+            api = (self.api_url or "https://api.github.com").rstrip("/")
+            return f"{api}/app/installations/{self.installation_id}/access_tokens"
+        return self.token_url
+
+    def sources(self) -> dict[str, Source]:
+        written = {"from": self.source, "access_key_id": self.access_key_id, "session_token": self.session_token}
+        options = {name: value for name in ("cache", "timeout") if (value := getattr(self, name))}
+        return {key: Source(text, **options) for key, text in written.items() if text and ":" in text}
 
 
 class Rule(Section, frozen=True):
@@ -129,14 +192,24 @@ class Config(Section, frozen=True):
     dns: Dns = Dns()
     sandbox: Sandbox = Sandbox()
     approvals: Approvals = Approvals()
+    vault: Vault | None = None
     credentials: dict[Name, Credential] = field(default_factory=dict)
     rules: tuple[Rule, ...] = ()
 
-    def sources(self) -> dict[tuple[str, ...], str]:
+    def sources(self) -> dict[SourceKey, Source]:
         """Where each secret comes from, by the key that says so."""
-        found: dict[tuple[str, ...], str] = {
-            ("credentials", name, "from"): spec.source for name, spec in self.credentials.items()
+        proxy, vault = self.upstream.proxy, self.vault
+        written: dict[SourceKey, str | None] = {
+            PROXY_PASSWORD: proxy.password if proxy else None,
+            VAULT_TOKEN: vault.token if vault else None,
+            VAULT_SECRET_ID: vault.approle.secret_id if vault and vault.approle else None,
         }
-        if self.upstream.proxy and self.upstream.proxy.password:
-            found["upstream", "proxy", "password"] = self.upstream.proxy.password
+        found = {key: Source(text) for key, text in written.items() if text}
+        for name, spec in self.credentials.items():
+            found.update({("credentials", name, key): source for key, source in spec.sources().items()})
         return found
+
+    def credential_services(self) -> list[str]:
+        """The URLs that the broker calls on its own behalf."""
+        urls = [self.vault and self.vault.address, *(spec.token_endpoint for spec in self.credentials.values())]
+        return [url for url in urls if url]

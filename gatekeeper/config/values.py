@@ -2,9 +2,11 @@
 
 import ipaddress
 import re
+import shlex
+from urllib.parse import urlsplit
 
 from gatekeeper.policy.conditions import Condition
-from gatekeeper.policy.names import LOCALHOST, BadName, is_address, join_authority, split_authority
+from gatekeeper.policy.names import LOCALHOST, BadName, is_address, is_loopback, join_authority, split_authority
 
 _IDENTIFIER = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:/-]{0,127}")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -12,6 +14,13 @@ _TOKEN = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 _DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) ?(ms|s|m|h|d)")
 _SIZE = re.compile(r"([0-9]{1,12}) ?(?:([KMG])i?)?B?", re.IGNORECASE)
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_SOURCES = {
+    "env": ("NAME", _VARIABLE.pattern),
+    "file": ("PATH", r".+"),
+    "systemd": ("NAME", r"(?!\.+$)[^/:]{1,255}"),
+    "exec": ("COMMAND", r"(?s).+"),
+    "vault": ("MOUNT/PATH#FIELD", r"[^/#]+(?:/[^/#]+)+#.+"),
+}
 _FRAMING_HEADERS = frozenset({"connection", "content-length", "host", "te", "transfer-encoding", "upgrade"})
 
 
@@ -51,12 +60,74 @@ def credential_header(text: str) -> str:
     return text
 
 
+def strippable_header(text: str) -> str:
+    return credential_header(text).lower()
+
+
 def source(text: str) -> str:
+    """The text is never quoted in an error: someone may have pasted the secret itself."""
     kind, _, where = text.partition(":")
-    if not ((kind == "env" and _VARIABLE.fullmatch(where)) or (kind == "file" and where.isprintable() and where)):
-        # The text is not quoted: someone may have pasted the secret itself.
-        raise ValueError("expected env:NAME or file:PATH; a secret is never written in this file")
+    if kind not in _SOURCES:
+        forms = ", ".join(f"{kind}:{form}" for kind, (form, _) in _SOURCES.items())
+        raise ValueError(f"expected one of {forms}; a secret is never written in this file")
+    form, pattern = _SOURCES[kind]
+    where = where.strip()
+    if not re.fullmatch(pattern, where) or not (kind == "exec" or where.isprintable()):
+        raise ValueError(f"expected {kind}:{form}; a secret is never written in this file")
+    if kind == "exec":
+        lexer = shlex.shlex(where, posix=True, punctuation_chars="|&;<>")
+        lexer.whitespace_split, lexer.commenters = True, ""
+        try:
+            words = list(lexer)
+        except ValueError:
+            raise ValueError("the command has a quote that is not closed") from None
+        if {"|", "||", "&&", ";", "<", ">"}.intersection(words):
+            raise ValueError("the command is not run by a shell; write exec:sh -c '...' for one")
+    return f"{kind}:{where}"
+
+
+def local_source(text: str) -> str:
+    if source(text).startswith("vault:"):
+        raise ValueError("only a credential can come from Vault")
+    return source(text)
+
+
+def word_or_source(text: str) -> str:
+    return source(text) if ":" in text else slug(text)
+
+
+def parameter(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_.~-]{1,128}", text):
+        raise ValueError(f"'{text}' is not the name of a query parameter")
     return text
+
+
+def slug(text: str) -> str:
+    if not re.fullmatch(r"(?!\.+$)[A-Za-z0-9_.-]{1,128}", text):
+        raise ValueError(f"'{text}' is not a word of letters, digits and _ . -")
+    return text
+
+
+def repository(text: str) -> str:
+    if not re.fullmatch(r"(?:[A-Za-z0-9_.-]+/)?[A-Za-z0-9_.-]{1,100}", text):
+        raise ValueError(f"'{text}' is not a repository such as acme/widgets")
+    return text
+
+
+def service_url(text: str) -> str:
+    """Of something that gatekeeper itself sends a secret to."""
+    if "@" in text.partition("://")[2].partition("/")[0]:  # not quoted, since it holds a password
+        raise ValueError("leave the user and password out of the URL")
+    try:
+        parts = urlsplit(text)
+        host, port = split_authority(parts.netloc)
+    except ValueError:
+        raise ValueError(f"'{text}' is not a URL such as https://auth.corp.test/token") from None
+    if not re.fullmatch(r"[!-~]+", text):
+        raise ValueError(f"'{text}' has a space or a character outside ASCII; percent-encode it")
+    if parts.scheme != "https" and not (parts.scheme == "http" and is_loopback(host)):
+        raise ValueError(f"'{text}' would carry a secret in the clear; use https, or http on loopback")
+    return parts._replace(netloc=join_authority(host, port), fragment="").geturl()
 
 
 def nameserver(text: str) -> str:

@@ -12,6 +12,7 @@ from gatekeeper.control.dialer import Dialer
 from gatekeeper.control.lookup import Lookups
 from gatekeeper.control.names import Names
 from gatekeeper.control.sandbox import ControlledSandbox
+from gatekeeper.control.services import ServiceDialer
 from gatekeeper.control.store import Store
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc import messages
@@ -32,7 +33,12 @@ _NAME_SERVICES = ("/etc", "/run/nscd", "/var/run/nscd", "/run/systemd/resolve", 
 
 class Control(Worker[ControlledSandbox]):
     def __init__(self, link: socket.socket) -> None:
-        from_broker: Handlers = {messages.Dial: self._dial, messages.Denial: self._denial, messages.Ask: self._ask}
+        from_broker: Handlers = {
+            messages.Dial: self._dial,
+            messages.DialService: self._dial_service,
+            messages.Denial: self._denial,
+            messages.Ask: self._ask,
+        }
         from_proxy: Handlers = {
             messages.Dial: self._dial_to_server,
             messages.Denial: self._denial,
@@ -54,6 +60,7 @@ class Control(Worker[ControlledSandbox]):
         self._lookups = Lookups(self.policy.config.upstream.nameservers)
         proxy = self.policy.config.upstream.proxy
         self._corporate = CorporateProxy(proxy, self._lookups, self.supervisor) if proxy else None
+        self._services = ServiceDialer(self.policy, self._lookups, self._corporate)
         self._acceptor = Acceptor(setup.listener.into_socket(), self._accepted)
 
     async def open_sandbox(self, message: messages.AddSandbox) -> ControlledSandbox:
@@ -86,6 +93,9 @@ class Control(Worker[ControlledSandbox]):
 
     async def _dial(self, message: messages.Dial) -> messages.Dialled:
         return await self.sandbox(message.sandbox).dialer.dial(message)
+
+    async def _dial_service(self, message: messages.DialService) -> messages.Dialled:
+        return await self._services.dial(message)
 
     async def _dial_to_server(self, message: messages.Dial) -> messages.Dialled:
         if message.forwarded:  # whoever holds that connection can ask for any host

@@ -2,19 +2,21 @@
 
 import asyncio
 import socket
+from functools import partial
 from ipaddress import ip_address
 
-from gatekeeper import limits, secret_sources
+from gatekeeper import limits
 from gatekeeper.config import schema
 from gatekeeper.control.connecting import connection
 from gatekeeper.control.lookup import Lookups
 from gatekeeper.errors import GatekeeperError
-from gatekeeper.ipc import messages
 from gatekeeper.ipc.channel import Channel
 from gatekeeper.ipc.wire import UpstreamFailed
 from gatekeeper.lanes.http1 import heads
 from gatekeeper.linux.files import Descriptor
 from gatekeeper.policy.names import is_address, split_authority
+from gatekeeper.sources.renewing import Renewing
+from gatekeeper.sources.supervised import fetch_secret
 from gatekeeper.tasks import until_readable
 
 
@@ -25,7 +27,8 @@ class CorporateProxy:
         self.looks_up = settings.lookup == "proxy"
         self._settings = settings
         self._lookups = lookups
-        self._supervisor = supervisor
+        source = schema.Source(settings.password or "")
+        self._password = Renewing(partial(fetch_secret, supervisor, schema.PROXY_PASSWORD, source))
 
     async def open(self, target: str | None, seconds: float) -> Descriptor:
         """A tunnel to a host and port; or, without one, a connection to the proxy itself."""
@@ -45,8 +48,7 @@ class CorporateProxy:
         fields = [(b"Host", target.encode())]
         if self._settings.password is not None:
             try:
-                opened = await self._supervisor.call(messages.OpenProxyPassword(), messages.SecretFile)
-                token = self._settings.basic_token(secret_sources.read_from(opened.file))
+                token = self._settings.basic_token(await self._password.get())
             except GatekeeperError as error:
                 raise UpstreamFailed(f"the corporate proxy's password {error}") from None
             fields.append((b"Proxy-Authorization", b"Basic " + token))
@@ -57,6 +59,7 @@ class CorporateProxy:
         except heads.BadMessage:
             raise UpstreamFailed("the corporate proxy gave no HTTP answer to CONNECT") from None
         if status == 407:
+            self._password.doubt()
             raise UpstreamFailed("the corporate proxy wants another `upstream.proxy.username` or `password`")
         if not 200 <= status < 300:
             hint = "" if self.looks_up else "; if it takes only names, set `upstream.proxy.lookup: proxy`"

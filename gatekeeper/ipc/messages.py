@@ -80,6 +80,7 @@ class Provisions(Message, frozen=True):
     placeholders: dict[str, str]
     hidden_paths: list[str]
     read_only_paths: list[str]
+    code_paths: list[str]  # what the daemon's `exec:` sources may run
 
 
 class Attach(Message, frozen=True):
@@ -151,11 +152,7 @@ class Decided(Message, frozen=True):
 
 
 class OpenSecret(Message, frozen=True):
-    credential: str
-
-
-class OpenProxyPassword(Message, frozen=True):
-    pass
+    key: tuple[str, ...]  # where the configuration names its source
 
 
 class SecretFile(Message, frozen=True):
@@ -211,6 +208,13 @@ class Dial(Message, frozen=True):
     port: Port
     rules: tuple[str, ...]  # those that allowed it; their `private` and `connect_to` apply
     forwarded: bool = False  # to the corporate proxy itself; only for the broker
+
+
+class DialService(Message, frozen=True):
+    """To a server that the configuration names for gatekeeper's own use, such as Vault."""
+
+    host: Host
+    port: Port
 
 
 class Dialled(Message, frozen=True):

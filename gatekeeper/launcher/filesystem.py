@@ -98,6 +98,12 @@ def _protections(mount: Mount, provisions: Provisions) -> Iterator[str]:
     for path in hidden:
         if mount.source.is_relative_to(path):
             raise UsageError(f"{mount.source} holds gatekeeper's state or a secret, so it cannot be mounted")
+    for name in provisions.code_paths if mount.writable else ():
+        if any(step.resolve().is_relative_to(mount.source) for step in (Path(name), *Path(name).parents)):
+            raise UsageError(
+                f"the daemon may run {name} for an `exec:` source, and the sandbox could change it. "
+                f"Move it out of {mount.source}, or take it off the daemon's PATH."
+            )
     for name in (*provisions.hidden_paths, *provisions.read_only_paths) if mount.writable else ():
         for step in (Path(name), *Path(name).parents):
             if step.is_symlink() and step.parent.resolve().is_relative_to(mount.source):

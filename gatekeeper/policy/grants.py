@@ -27,7 +27,7 @@ class Terms(msgspec.Struct, frozen=True, array_like=True):
 
 def request_fingerprint(request: Request, body_digest: str, ignored_headers: Collection[str]) -> str:
     """Equal for two requests only if a server could not tell them apart, but for the ignored headers."""
-    named = ((name.decode("latin-1").lower(), value) for name, value in request.headers)
+    named = (_settled(name.decode("latin-1").lower(), value) for name, value in request.headers)
     # The sort is stable: the order of one header's values matters, the order of different headers does not.
     headers = sorted((header for header in named if header[0] not in ignored_headers), key=lambda h: h[0])
     return _digest(["http", request.method, request.url, request.upgrade, headers, body_digest])
@@ -59,6 +59,13 @@ def verify(key: bytes, terms: Terms, grant: str) -> bool:
 def approval_named_by(grant: str) -> str | None:
     parts = grant.split(".")
     return parts[1] if len(parts) == 3 and parts[0] == _VERSION else None
+
+
+def _settled(name: str, value: bytes) -> tuple[str, bytes]:
+    """botocore lists its features in User-Agent in an order that differs from one process to the next."""
+    if name == "user-agent":
+        value = re.sub(rb"(?<= m/)[\w,+-]+", lambda match: b",".join(sorted(match[0].split(b","))), value)
+    return name, value
 
 
 def _digest(parts: list[object]) -> str:

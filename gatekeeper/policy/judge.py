@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property
 from ipaddress import ip_address
 
 import msgspec
@@ -11,10 +11,12 @@ from gatekeeper import limits
 from gatekeeper.config import schema
 from gatekeeper.policy import addresses
 from gatekeeper.policy.addresses import Address, AddressClass
+from gatekeeper.policy.binding import Binding
 from gatekeeper.policy.model import DEFAULT_RULE, Identity, Refused, Request, Verdict, refusal
 from gatekeeper.policy.name_caps import cap_exceeded, name_cost
 from gatekeeper.policy.names import LOCALHOST, is_address, is_canonical, is_metadata_name, join_authority
 from gatekeeper.policy.patterns import HostIndex, pattern_network
+from gatekeeper.policy.placeholders import Placeholders
 from gatekeeper.policy.rules import WEB_PORTS, Rule, in_scope
 from gatekeeper.policy.site import Site, denied_by
 
@@ -50,9 +52,14 @@ class Judge:
     def rules(self) -> list[Rule]:
         return [rule for rule in self.policy.rules if in_scope(rule.spec, self.sandbox)]
 
+    @cached_property
     def credentials(self) -> dict[str, schema.Credential]:
         credentials = self.policy.config.credentials
         return {name: spec for name, spec in credentials.items() if in_scope(spec, self.sandbox)}
+
+    @cached_property
+    def placeholders(self) -> Placeholders:
+        return Placeholders(self.credentials)
 
     def named_networks(self) -> list[addresses.Network]:
         """The addresses that this sandbox may connect to without a name."""
@@ -160,19 +167,10 @@ class Judge:
                 barred = denied_by(denies)
             elif all(rule.action == "deny" for rule in rules):
                 barred = _unlisted(f"no rule allows {join_authority(host, port)}", host, port)
-        return Site(self.sandbox, host, port, rules, barred, partial(self._credential_refusal, host, port))
-
-    def _credential_refusal(self, host: str, port: int, name: str) -> Verdict | None:
-        credential = self.policy.config.credentials[name]
-        if not in_scope(credential, self.sandbox):
-            return refusal(f"credential '{name}' is not for this sandbox's user and labels")
-        if port not in credential.ports or all(n != name for n, _ in self.policy.credential_index.find(host)):
-            return refusal(
-                f"credential '{name}' is not bound to {join_authority(host, port)}",
-                "A credential goes only to its own `hosts` and `ports`.",
-                "critical",
-            )
-        return None
+        bound = {name for name, _ in self.policy.credential_index.find(host)} if is_canonical(host) else set()
+        named = {rule.spec.credential for rule, _ in found if rule.spec.credential}
+        binding = Binding(host, port, self.credentials, bound, named, self.placeholders)
+        return Site(self.sandbox, host, port, rules, barred, binding)
 
 
 def _least_covered(found: list[tuple[Rule, str]]) -> str:
@@ -185,4 +183,6 @@ def _unlisted(reason: str, host: str, port: int | None = None) -> Verdict:
     else:
         flag, rule = join_authority(host, port), f"hosts: [{host}], ports: [{port}]"
     advice = f"To allow it, run with --allow {flag}, or add a rule with {rule}."
+    if port is not None and port not in WEB_PORTS:
+        advice += " Anything but HTTP or TLS needs the rule, with protocol: tcp."
     return Verdict("deny", reason, (DEFAULT_RULE,), severity="high", next=advice)

@@ -1,10 +1,11 @@
 """What the judge is asked about, and what it answers."""
 
 from typing import Literal
+from urllib.parse import urlsplit
 
 from msgspec import Struct
 
-from gatekeeper.policy.names import join_authority
+from gatekeeper.policy.names import join_authority, split_authority
 
 Decision = Literal["allow", "ask", "deny"]
 Severity = Literal["low", "high", "critical"]
@@ -34,6 +35,15 @@ class Request(Struct, frozen=True):
     target: str
     headers: Headers
     upgrade: str | None = None
+
+    @staticmethod
+    def to(method: str, url: str, headers: Headers | None = None) -> "Request":
+        """For a URL that the configuration has checked."""
+        parts = urlsplit(url)
+        scheme: Scheme = "http" if parts.scheme == "http" else "https"
+        host, port = split_authority(parts.netloc)
+        target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
+        return Request(method, scheme, host, port or DEFAULT_PORTS[scheme], target, headers or [])
 
     @property
     def path(self) -> str:

@@ -73,6 +73,10 @@ def is_address(host: str) -> bool:
     return ":" in host or host.rpartition(".")[2].isdigit()
 
 
+def is_loopback(host: str) -> bool:
+    return host == LOCALHOST or (is_address(host) and ipaddress.ip_address(host).is_loopback)
+
+
 def split_authority(text: str) -> tuple[str, int | None]:
     """Split `host`, `host:port` or `[address]:port` into a canonical host and its port."""
     match = _AUTHORITY.fullmatch(text)

@@ -3,11 +3,13 @@
 Order never matters: deny beats ask, ask beats allow, and an error in any rule denies.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
+from itertools import product
 from urllib.parse import parse_qs
 
 from gatekeeper import limits
+from gatekeeper.policy.binding import Binding
 from gatekeeper.policy.conditions import ConditionError
 from gatekeeper.policy.model import DEFAULT_RULE, Identity, Request, Verdict, refusal
 from gatekeeper.policy.names import join_authority
@@ -30,7 +32,7 @@ class Site:
         port: int,
         rules: Sequence[Rule],
         barred: Verdict | None,
-        credential_refusal: Callable[[str], Verdict | None],
+        binding: Binding,
     ) -> None:
         self.host = host
         self.port = port
@@ -38,7 +40,7 @@ class Site:
         self.barred = barred
         self.terminated = any(rule.terminates for rule in rules)
         self.raw = not self.terminated and any(rule.raw for rule in rules)
-        self._credential_refusal = credential_refusal
+        self.binding = binding
         self._reads = frozenset[str]().union(*(rule.reads for rule in rules))
         self.reads_headers = "request.headers" in self._reads
         self.prefers_http2 = any(rule.spec.http2 for rule in rules)
@@ -54,6 +56,15 @@ class Site:
         }
         self._constants = {name: value for name, value in constants.items() if name in self._reads}
 
+    def is_raw(self, now: float) -> bool:
+        """Whether a raw TCP rule applies. If its condition fails, the host's other rules still need TLS or HTTP."""
+        if not self.raw or all(rule.raw or rule.action == "deny" for rule in self.rules):
+            return self.raw
+        try:
+            return any(rule.raw and rule.matches(self._facts(now)) for rule in self.rules)
+        except ConditionError:
+            return True  # and the verdict then denies
+
     def judge_connection(self, now: float) -> Verdict:
         """The verdict on a tunnel."""
         if self.barred:
@@ -63,6 +74,8 @@ class Site:
         return self._decide(self._facts(now))
 
     def judge_request(self, request: Request, now: float) -> Verdict:
+        if stray := self.binding.stray_placeholder(request):
+            return stray
         if self.barred:
             return self.barred
         try:
@@ -77,7 +90,7 @@ class Site:
         if not ECHOING_METHODS.isdisjoint(_methods(request)):
             reason = f"TRACE would echo credential '{verdict.credential}'"
             return Verdict("deny", reason, verdict.rules, severity="high")
-        if refused := self._credential_refusal(verdict.credential):
+        if refused := self.binding.refusal(verdict.credential):
             return Verdict("deny", refused.reason, verdict.rules, None, refused.severity, refused.next)
         return verdict
 
@@ -91,8 +104,6 @@ class Site:
         facts, reads = self._facts(now), self._reads
         if "request.scheme" in reads:
             facts["request.scheme"] = request.scheme
-        if "request.headers" in reads:
-            facts["request.headers"] = _headers(request)
         if "request.query" in reads:
             query = request.target.partition("?")[2]
             if "%00" in query:  # CEL would cut the value there
@@ -100,24 +111,24 @@ class Site:
             facts["request.query"] = parse_qs(query, keep_blank_values=True)
         methods = _methods(request) if "request.method" in reads else [request.method]
         paths = readings(request.path) if "request.path" in reads else [""]
+        headers = _header_readings(request) if self.reads_headers else [{}]
         if len(methods) > 2:
             return refusal("the request's method-override headers disagree")
 
         verdicts = []
-        for method in methods:
-            for path in paths:
-                facts["request.method"], facts["request.path"] = method, path
-                verdict = self._decide(facts, request.upgrade)
-                if verdict.decision == "deny":
-                    return verdict
-                verdicts.append(verdict)
+        for reading in product(methods, paths, headers):
+            facts["request.method"], facts["request.path"], facts["request.headers"] = reading
+            verdict = self._decide(facts, request.upgrade)
+            if verdict.decision == "deny":
+                return verdict
+            verdicts.append(verdict)
         first = verdicts[0]
         for other in verdicts[1:]:
             same_approvals = first.decision != "ask" or other.rules == first.rules
             if (other.decision, other.credential) != (first.decision, first.credential) or not same_approvals:
                 return refusal(
-                    "the path or method can be read in ways that get different verdicts",
-                    "Send the path in its plain form, without a method-override header.",
+                    "the path, method or headers can be read in ways that get different verdicts",
+                    "Send the path in its plain form, without a method-override header or '_' in a header's name.",
                 )
         return first
 
@@ -195,10 +206,15 @@ def _methods(request: Request) -> list[str]:
     return methods
 
 
-def _headers(request: Request) -> dict[str, list[str]]:
+def _header_readings(request: Request) -> list[dict[str, list[str]]]:
     headers = {"host": [request.authority]}
     if request.upgrade is not None:
         headers["upgrade"] = [request.upgrade]
     for name, value in request.headers:
         headers.setdefault(name.decode().lower(), []).append(value.decode(errors="replace"))
-    return headers
+    if not any("_" in name for name in headers):
+        return [headers]
+    dashed: dict[str, list[str]] = {}  # CGI, and what descends from it, cannot tell '_' from '-'
+    for key, values in headers.items():
+        dashed.setdefault(key.replace("_", "-"), []).extend(values)
+    return [headers, headers | dashed]

@@ -9,11 +9,12 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
-from gatekeeper import __version__, limits, secret_sources, trust
+from gatekeeper import __version__, limits, trust
 from gatekeeper.config.schema import Config
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc import messages
@@ -30,10 +31,12 @@ from gatekeeper.state import StateDir, new_daemon_id
 from gatekeeper.supervisor import launches, storage
 from gatekeeper.supervisor.attach import attach
 from gatekeeper.supervisor.children import Child, say
+from gatekeeper.supervisor.secrets import Secrets
 from gatekeeper.tasks import Tasks, until_readable
 
 # The proxy comes last, so that no traffic arrives before the others know its sandbox.
 _ROLES: tuple[Role, ...] = ("control", "broker", "proxy")
+_START_ATTEMPTS = 5
 _EXIT_REPORT_SECONDS = 3.0  # how long a launcher has to report its command's status
 
 
@@ -75,6 +78,9 @@ class Supervisor:
         self._sandboxes: dict[str, _Sandbox] = {}
         self._wiring = asyncio.Lock()  # held while the workers' lists of sandboxes could differ
         self._tasks = Tasks()
+        self._secrets = Secrets(config)
+        self._stop = asyncio.Event()
+        self._fatal: GatekeeperError | None = None
 
         authority = storage.prepare(state)
         self._lock = None if private else storage.lock_for_serving(state)
@@ -93,19 +99,19 @@ class Supervisor:
     def _handlers(self, role: Role) -> Handlers:
         table: dict[Role, Handlers] = {
             "proxy": {},
-            "broker": {messages.OpenSecret: self._open_secret, messages.OpenProxyPassword: self._open_proxy_password},
+            "broker": {messages.OpenSecret: partial(self._secrets.open, ("credentials", "vault", "upstream"))},
             "control": {
                 messages.Prepare: self._prepare,
                 messages.Attach: self._attach,
                 messages.Detach: self._detach,
                 messages.GetStatus: self._status,
-                messages.OpenProxyPassword: self._open_proxy_password,
+                messages.OpenSecret: partial(self._secrets.open, ("upstream",)),
             },
         }
         return table[role]
 
     async def run(self, on_ready: Callable[[Path], None], lifeline: int | None) -> None:
-        loop, stop = asyncio.get_running_loop(), asyncio.Event()
+        loop, stop = asyncio.get_running_loop(), self._stop
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, stop.set)
         loop.add_signal_handler(signal.SIGHUP, say, "SIGHUP ignored; restart to load a changed configuration")
@@ -128,6 +134,8 @@ class Supervisor:
             await asyncio.gather(*(self._detach(messages.Detach(sandbox)) for sandbox in list(self._sandboxes)))
             await self._tasks.stop()
             await asyncio.gather(*(child.stop() for child in self._children.values()))
+        if self._fatal is not None:
+            raise self._fatal
 
     def _spawn(self, role: Role) -> Child:
         arguments = [str(self._state.database.parent)] if role == "control" else []
@@ -162,21 +170,23 @@ class Supervisor:
         child.ready = True
 
     async def _keep_running(self, role: Role) -> None:
-        delay = 0.0
-        while True:
+        failures = 0
+        while failures < _START_ATTEMPTS:
             await self._children[role].channel.closed.wait()
             status = await self._children[role].stop()
             say(f"the {role} process ended with status {status}; starting another")
-            await asyncio.sleep(delay)
+            await asyncio.sleep(0.2 * (2**failures - 1))
             try:
                 child = self._spawn(role)
                 async with self._wiring:
                     await self._introduce(child)
-                delay = 0.0
+                failures = 0
             except (GatekeeperError, OSError) as error:
                 say(str(error))
                 self._children[role].channel.close()
-                delay = min(delay * 2 + 0.2, 10.0)
+                failures += 1
+        self._fatal = GatekeeperError(f"stopped, because the {role} process could not be set up again")
+        self._stop.set()
 
     async def _tell(self, child: Child, message: Message) -> None:
         """A worker that does not take an instruction is replaced by one that is told everything afresh."""
@@ -189,28 +199,15 @@ class Supervisor:
     def _addition(sandbox: _Sandbox, role: Role) -> messages.AddSandbox:
         return messages.AddSandbox(sandbox.identity, sandbox.listeners.copy() if role == "proxy" else None)
 
-    async def _open_secret(self, message: messages.OpenSecret) -> messages.SecretFile:
-        return self._open_source("credentials", message.credential, "from")
-
-    async def _open_proxy_password(self, _: messages.OpenProxyPassword) -> messages.SecretFile:
-        return self._open_source("upstream", "proxy", "password")
-
-    def _open_source(self, *key: str) -> messages.SecretFile:
-        source = self._policy.config.sources().get(key)
-        if source is None:
-            raise secret_sources.SecretUnavailable("is not configured")
-        return messages.SecretFile(secret_sources.open_source(source))
-
     async def _prepare(self, message: messages.Prepare) -> messages.Provisions:
         judge = Judge(self._policy, launches.identify("", message.user, message.claims))
-        config = self._policy.config
-        files = [source[5:] for source in config.sources().values() if source.startswith("file:")]
         inputs = [
-            *config.upstream.ca_files,
+            *self._policy.config.upstream.ca_files,
             *([str(self._config_file.absolute())] if self._config_file else []),
         ]
-        hidden = [str(self._state.path), *files]
-        return messages.Provisions(self._trust_bundle.copy(), launches.placeholders(judge), hidden, inputs)
+        hidden = [str(self._state.path), *self._secrets.hidden_paths()]
+        variables = judge.placeholders.variables
+        return messages.Provisions(self._trust_bundle.copy(), variables, hidden, inputs, self._secrets.code_paths())
 
     async def _attach(self, message: messages.Attach) -> messages.Attached:
         identity = launches.identify(secrets.token_hex(8), message.user, message.claims)

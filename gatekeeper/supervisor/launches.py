@@ -34,13 +34,9 @@ def check_published(ports: Iterable[int], judge: Judge) -> None:
         raise GatekeeperError(f"--publish: port {port} in the sandbox is one of gatekeeper's own listeners")
 
 
-def placeholders(judge: Judge) -> dict[str, str]:
-    return {spec.env: spec.placeholder_for(name) for name, spec in judge.credentials().items() if spec.env}
-
-
 def recordable_command(command: Iterable[str], config: schema.Config) -> list[str]:
     """The command without query values, passwords in URLs, or a secret that the caller's shell expanded."""
-    variables = (source[4:] for source in config.sources().values() if source.startswith("env:"))
+    variables = (source.text[4:] for source in config.sources().values() if source.kind == "env")
     known = [secret for name in variables if (secret := os.environ.get(name, "").strip())]
     words = []
     for word in command:

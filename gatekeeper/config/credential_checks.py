@@ -1,0 +1,76 @@
+"""Mistakes in `credentials` and `vault` that involve more than one key."""
+
+from collections.abc import Iterator
+
+from gatekeeper import limits
+from gatekeeper.config import schema
+from gatekeeper.config.reader import Findings
+
+# For each type, the keys that it needs and those that it may have.
+_KEYS = {
+    "header": (("header",), ("prefix",)),
+    "basic": ((), ("username",)),
+    "query": (("parameter",), ()),
+    "oauth2": (("token_url", "client_id"), ("client_auth", "scopes", "token_parameters")),
+    "github_app": (("app_id", "installation_id"), ("api_url", "repositories", "permissions")),
+    "aws_sigv4": ((), ("access_key_id", "session_token", "region", "service")),
+}
+_GITHUB_REPOSITORIES = 500
+_SHORTEST_PLACEHOLDER = 8
+
+
+def check_credentials(config: schema.Config) -> Findings:
+    for name, credential in config.credentials.items():
+        for key, cause in (*_check_type(credential), *_check_binding(credential), *_check_sources(credential, config)):
+            yield ("credentials", name, key), cause
+    if config.vault is not None and (config.vault.token is None) == (config.vault.approle is None):
+        yield ("vault",), "give either `token` or `approle`"
+
+
+def _check_type(credential: schema.Credential) -> Iterator[tuple[str, str]]:
+    for kind, (needed, optional) in _KEYS.items():
+        for key in (*needed, *optional):
+            given = getattr(credential, key) not in (None, (), {})
+            if given and credential.type != kind:
+                yield key, f"applies only with `type: {kind}`"
+            elif not given and credential.type == kind and key in needed:
+                yield "type", f"`type: {kind}` needs `{key}`"
+    if ":" in (credential.username or ""):
+        yield "username", "a user name for basic authentication cannot contain ':'"
+    for key in credential.token_parameters.keys() & {"grant_type", "client_id", "client_secret", "scope"}:
+        yield "token_parameters", f"'{key}' is set by gatekeeper"
+    if credential.permissions == {}:
+        yield "permissions", "is empty, which GitHub would take to mean all of the installation's"
+    repositories = credential.repositories or ()
+    if len(repositories) > _GITHUB_REPOSITORIES:
+        yield "repositories", f"GitHub takes at most {_GITHUB_REPOSITORIES}"
+    if len({name.partition("/")[0].lower() for name in repositories if "/" in name}) > 1:
+        yield "repositories", "an installation has one owner; give each owner a credential of its own"
+    if credential.session_token is not None and credential.access_key_id is None:
+        yield "session_token", "needs `access_key_id`"
+
+
+def _check_binding(credential: schema.Credential) -> Iterator[tuple[str, str]]:
+    if credential.env is None and credential.type != "aws_sigv4":
+        if credential.placeholder is not None:
+            yield "placeholder", "needs `env`, the variable that carries it into the sandbox"
+        if credential.type == "substitute":
+            yield "type", "`type: substitute` needs `env`, the variable that carries its placeholder"
+    if credential.placeholder is not None and len(credential.placeholder) < _SHORTEST_PLACEHOLDER:
+        yield "placeholder", f"needs {_SHORTEST_PLACEHOLDER} characters or more, or it would turn up by chance"
+    if "*" in credential.hosts:
+        yield "hosts", "'*' would let the sandbox send the credential to a server of its own; list the hosts"
+
+
+def _check_sources(credential: schema.Credential, config: schema.Config) -> Iterator[tuple[str, str]]:
+    sources = credential.sources()
+    for key, source in sources.items():
+        if source.kind == "vault" and config.vault is None:
+            yield key, "needs a `vault` section, with its `address`"
+    kinds = {source.kind for source in sources.values()}
+    if credential.cache is not None and kinds.isdisjoint(("exec", "vault")):
+        yield "cache", "applies only to an `exec:` or `vault:` source"
+    if credential.timeout is not None and "exec" not in kinds:
+        yield "timeout", "applies only to an `exec:` source"
+    if (credential.timeout or 0) > limits.LONGEST_COMMAND_SECONDS:
+        yield "timeout", f"may be at most {limits.LONGEST_COMMAND_SECONDS:g}s"

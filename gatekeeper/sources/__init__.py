@@ -1,0 +1,1 @@
+"""Where secrets come from. The supervisor opens a source, and a worker reads the descriptor that it is sent."""

@@ -1,0 +1,19 @@
+"""A worker's hold on a source that the supervisor opens for it."""
+
+import math
+
+from gatekeeper import limits
+from gatekeeper.config.schema import Source, SourceKey
+from gatekeeper.ipc import messages
+from gatekeeper.ipc.channel import Channel
+from gatekeeper.sources import files
+from gatekeeper.sources.renewing import Lease
+
+_FILE_SECONDS = 1.0  # how soon a replaced file is noticed
+
+
+async def fetch_secret(supervisor: Channel, key: SourceKey, source: Source) -> Lease[bytes]:
+    """Raises GatekeeperError, with a message that continues a sentence about the source."""
+    opened = await supervisor.call(messages.OpenSecret(key), messages.SecretFile, source.timeout + limits.CALL_SECONDS)
+    seconds = {"env": math.inf, "exec": source.cache}.get(source.kind, _FILE_SECONDS)
+    return Lease(files.read_from(opened.file), seconds)
