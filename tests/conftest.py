@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from tests.lab.daemon import Daemon, Gatekeeper
+from tests.lab.users import ordinary_user
 from tests.lab.world import World
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=200)
@@ -39,3 +40,8 @@ def serve(gatekeeper):
         return gatekeeper.serve(config, **options)
 
     return start
+
+
+@pytest.fixture
+def as_user(gatekeeper, world, tmp_path):
+    return ordinary_user(world, tmp_path)

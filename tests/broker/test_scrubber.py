@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gatekeeper.broker.injection import Injection
+from gatekeeper.broker.injection import Basic
 from gatekeeper.broker.scrubber import Scrubber, spellings
-from gatekeeper.config.schema import Credential
+from gatekeeper.policy.model import Request
 from tests.lanes.splits import pieces_of, splits
 
 SECRET = 'tok/en+A=b "c"<&>~!*\'(é)?>>>z'
@@ -71,11 +71,12 @@ def test_a_secret_that_overlaps_itself_never_gets_through(secret, text, data):
 
 @pytest.mark.parametrize("username", [None, "a", "ab", "abc"])
 def test_a_basic_header_is_masked(username):
-    injection = Injection(Credential("env:X", ("a.test",), type="basic", username=username), b"0123456789abcdefg")
+    secret = b"0123456789abcdefg"
+    watched = (*Basic(secret, username).apply(Request.to("GET", "https://a.test"), None).derived, *spellings(secret))
     token = base64.b64encode(f"{username}:0123456789abcdefg".encode() if username else b"0123456789abcdefg:")
-    assert scrub([token], injection.spellings) == (b"*" * len(token), True)
+    assert scrub([token], watched) == (b"*" * len(token), True)
     # In pieces, the secret's own part is found first, so the characters that it shares with its neighbours stay.
-    assert b"*" * 21 in scrub(pieces_of(token, 1), injection.spellings)[0]
+    assert b"*" * 21 in scrub(pieces_of(token, 1), watched)[0]
 
 
 def test_only_what_could_begin_a_secret_is_held_back():

@@ -3,13 +3,15 @@
 import pytest
 from hypothesis import given
 
-from gatekeeper.config.load import load, with_flags
+from gatekeeper.config.flags import with_flags
+from gatekeeper.config.load import load
 from gatekeeper.config.schema import Config
 from gatekeeper.errors import UsageError
 from tests.lanes.splits import damaged
 
 RULE = "rules:\n  - name: a\n    hosts: [a.test]\n    "  # the next key is on line 4
 CREDENTIAL = "credentials:\n  forge:\n    from: env:FORGE_TOKEN\n    hosts: [a.test]\n    "  # and on line 5
+APP = CREDENTIAL + "type: github_app\n    app_id: 1\n    installation_id: 2\n    "  # and on line 8
 RAW = RULE + "protocol: tcp\n    ports: [443]\n"
 
 BAD = [
@@ -75,7 +77,26 @@ BAD = [
     (CREDENTIAL + "type: header", 5, "needs `header`"),
     (CREDENTIAL + "header: Host", 5, "cannot carry a credential"),
     (CREDENTIAL + "username: ada", 5, "only with `type: basic`"),
-    (CREDENTIAL + "placeholder: x", 5, "needs `env`"),
+    (CREDENTIAL + "type: query", 5, "needs `parameter`"),
+    (CREDENTIAL + "type: substitute", 5, "needs `env`, the variable that carries its placeholder"),
+    (CREDENTIAL + "type: oauth2\n    client_id: a", 5, "needs `token_url`"),
+    (CREDENTIAL + "token_url: http://auth.test/token", 5, "in the clear"),
+    (CREDENTIAL + "token_url: auth.test/token", 5, "is not a URL"),
+    (CREDENTIAL + "token_url: https://a:canary@auth.test/", 5, "leave the user and password out"),
+    (CREDENTIAL + "cache: 5m", 5, "only to an `exec:` or `vault:` source"),
+    (CREDENTIAL + "env: A\n    placeholder: x", 6, "turn up by chance"),
+    (APP + "permissions: {}", 8, "all of the installation's"),
+    (APP + "repositories: []", 8, "the list is empty"),
+    (APP + "repositories: [a/x, b/y]", 8, "one owner"),
+    (APP + "permissions: {contents: rw}", 8, "expected read or write or admin"),
+    (CREDENTIAL.replace("env:FORGE_TOKEN", "vault:secret/a#b"), 3, "needs a `vault` section"),
+    (CREDENTIAL.replace("env:FORGE_TOKEN", "vault:secret/a"), 3, "vault:MOUNT/PATH#FIELD"),
+    (CREDENTIAL.replace("env:FORGE_TOKEN", "systemd:../a"), 3, "systemd:NAME"),
+    (CREDENTIAL.replace("env:FORGE_TOKEN", "exec:cat a|head"), 3, "not run by a shell"),
+    (CREDENTIAL.replace("env:FORGE_TOKEN", "exec:cat 'a"), 3, "not closed"),
+    ("vault: {address: 'https://vault.test'}", 1, "either `token` or `approle`"),
+    ("vault: {address: 'https://vault.test', token: 'vault:a/b#c'}", 1, "only a credential can come from Vault"),
+    (CREDENTIAL + "placeholder: sk-not-real", 5, "needs `env`"),
     (CREDENTIAL + "\n" + RULE + "credential: froge", 9, "did you mean 'forge'?"),
     (CREDENTIAL.replace("a.test", "'*'"), 4, "list the hosts"),
     (CREDENTIAL.replace("env:FORGE_TOKEN", "file:absent"), 3, "cannot be read"),
@@ -175,5 +196,5 @@ def test_a_damaged_file_never_gives_a_traceback(path, data):
 )
 def test_allow_flags_are_checked_like_rules(good, host, ports, bad):
     assert [(rule.hosts, rule.ports) for rule in with_flags(Config(), [good], []).rules] == [((host,), ports)]
-    with pytest.raises(UsageError, match=r"^--allow: "):
+    with pytest.raises(UsageError, match=r"^--allow"):
         with_flags(Config(), [bad], [])

@@ -20,6 +20,7 @@ class Gatekeeper:
     def __init__(self, world: World, folder: Path):
         self.world = world
         self.folder = folder
+        self.program = [COMMAND]
         self.state = folder / "state"
         self.environment = {
             "PATH": os.environ["PATH"],
@@ -35,10 +36,10 @@ class Gatekeeper:
         options = {"capture_output": True, "text": True, "timeout": 120, **options}
         if "input" not in options:
             options.setdefault("stdin", subprocess.DEVNULL)
-        return subprocess.run([COMMAND, *map(str, arguments)], env=self.environment | (env or {}), **options)
+        return subprocess.run([*self.program, *map(str, arguments)], env=self.environment | (env or {}), **options)
 
     def start(self, *arguments, env=None, **options) -> subprocess.Popen:
-        process = subprocess.Popen([COMMAND, *map(str, arguments)], env=self.environment | (env or {}), **options)
+        process = subprocess.Popen([*self.program, *map(str, arguments)], env=self.environment | (env or {}), **options)
         self._processes.append(process)
         return process
 

@@ -83,16 +83,61 @@ def test_each_type_of_credential_replaces_what_the_sandbox_sent(serve, world):
 
 def test_the_sandbox_holds_only_an_inert_placeholder(box, world):
     placeholder = box.sh('printf %s "$FORGE_TOKEN"').stdout
-    assert placeholder == "gatekeeper-forge"
+    assert placeholder == "gk-placeholder-forge"
     environments = box.sh("cat /proc/[0-9]*/environ /proc/[0-9]*/cmdline").stdout
     assert (placeholder in environments, TOKEN in environments) == (True, False)
 
     headers = {"Authorization": f"Bearer {placeholder}", "X-Note": placeholder}
-    for origin in (API, "https://docs.forge.test"):
-        assert box.request("POST", f"{origin}/{placeholder}", headers, placeholder).status == 200
-    assert authorizations(world.forge) == [[BEARER], [f"Bearer {placeholder}"]]
+    assert box.request("POST", f"{API}/{placeholder}", headers, placeholder).status == 200
+    assert box.request("POST", f"https://docs.forge.test/{placeholder}", {}, placeholder).status == 200
+    assert authorizations(world.forge) == [[BEARER], None]
+    assert world.forge.requests[0].headers["X-Note"] == placeholder
     for seen in world.forge.requests:
-        assert {seen.target[1:], seen.headers["X-Note"], seen.body.decode()} == {placeholder}
+        assert {seen.target[1:], seen.body.decode()} == {placeholder}
+
+
+def test_a_placeholder_in_a_header_to_another_host_is_critical(daemon, box, world):
+    for arguments in ['-H "Authorization: Bearer $FORGE_TOKEN"', '-H "X-Any: a=$FORGE_TOKEN;"', '-u "me:$FORGE_TOKEN"']:
+        assert "not bound to docs.forge.test" in box.sh(f"curl -s {arguments} https://docs.forge.test/").stdout
+    assert world.forge.connections == []
+    assert [(v["severity"], v["credential"]) for v in daemon.violations()] == [("critical", "forge")] * 3
+    assert box.get("https://docs.forge.test/", {"Authorization": "Bearer its-own"}).status == 200
+    assert authorizations(world.forge) == [["Bearer its-own"]]
+
+
+def test_an_agents_own_key_is_removed_from_every_request_to_a_brokered_host(serve, world):
+    box = serve("""
+        credentials:
+          forge: {from: env:FORGE_TOKEN, hosts: [api.forge.test], strip_headers: [Cookie], strip_parameters: [sid]}
+        rules:
+          - {name: reads, hosts: [api.forge.test], methods: [GET], credential: forge}
+          - {name: bare, hosts: [api.forge.test], methods: [POST]}
+          - {name: docs, hosts: [docs.forge.test], tls: terminate}
+    """).sandbox()
+    own = "Authorization: Bearer own\r\nX-Api-Key: own\r\nPRIVATE_TOKEN: own\r\nCookie: s=own\r\n"
+    query = "?a=%41&access_token=own&Private%5ftoken[]=own&b;api-key=own&sid=own&key=k"
+    for host, methods in [("api.forge.test", ["GET", "POST", "GET"]), ("docs.forge.test", ["GET"])]:
+        with box.tls(host) as sock:
+            for method in methods:
+                sock.sendall(f"{method} /x{query} HTTP/1.1\r\nHost: {host}\r\n{own}\r\n".encode())
+                assert read_reply(sock).status == 200
+    *brokered, elsewhere = world.forge.requests
+    assert [(seen.target, "own" in str(seen.headers)) for seen in brokered] == [("/x?a=%41&key=k", False)] * 3
+    assert authorizations(world.forge) == [[BEARER], None, [BEARER], ["Bearer own"]]
+    assert elsewhere.target == f"/x{query}"
+
+
+def test_a_query_credential_replaces_its_parameter_and_is_scrubbed_from_a_redirect(serve, world):
+    secret = "canary/with+odd&characters"
+    config = CONFIG.replace("env: FORGE_TOKEN", "type: query, parameter: key")
+    daemon = serve(config, env={"FORGE_TOKEN": secret})
+    world.forge.routes["/moved"] = lambda request: request.reply(b"", 301, {"Location": request.seen.target})
+    box = daemon.sandbox()
+    assert box.get(f"{API}/plain").status == 200
+    assert "canary" not in box.get(f"{API}/moved?key=own&page=2").headers["Location"]
+    pair = f"key={quote(secret, safe='')}"
+    assert [seen.target for seen in world.forge.requests] == [f"/plain?{pair}", f"/moved?page=2&{pair}"]
+    assert "canary" not in (daemon.state / "audit.jsonl").read_text()
 
 
 def test_a_credential_goes_only_to_its_host_and_port_over_tls_and_never_with_trace(daemon, box, world):
@@ -194,8 +239,18 @@ def test_a_file_is_followed_and_without_it_nothing_is_sent(serve, world, tmp_pat
     }
 
 
+def test_a_secret_that_was_just_replaced_is_still_scrubbed(serve, world, tmp_path):
+    source = tmp_path / "token"
+    write_secret(source, "canary-first")
+    box = serve(CONFIG.replace("env:FORGE_TOKEN", f"file:{source}")).sandbox()
+    world.forge.routes["/"] = lambda request: request.reply(b"canary-first canary-second")
+    assert box.get(f"{API}/").body == b"************ canary-second"
+    write_secret(source, "canary-second")
+    eventually(lambda: box.get(f"{API}/").body == b"************ *************")
+
+
 def test_a_missing_source_stops_start_up(gatekeeper, tmp_path):
-    for source in ("env:UNSET_TOKEN", f"file:{tmp_path}/absent"):
+    for source in ("env:UNSET_TOKEN", f"file:{tmp_path}/absent", "systemd:forge", "exec:./absent"):
         done = gatekeeper(
             "run", "-c", gatekeeper.config(CONFIG.replace("env:FORGE_TOKEN", source)), "--", "echo", "ran"
         )

@@ -3,18 +3,17 @@
 import contextlib
 import os
 import shutil
-import stat
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import gatekeeper as package
-from gatekeeper.linux import namespaces, syscalls
+from gatekeeper.linux import syscalls
 from tests.lab.daemon import TOKEN
 from tests.lab.processes import descendants, is_running, status_of
 from tests.lab.sandbox import Sandbox
+from tests.lab.users import USER
 from tests.lab.waiting import eventually
 
 CONFIG = """
@@ -26,7 +25,6 @@ CONFIG = """
       - {name: deploys, hosts: [deploy.forge.test], action: ask}
 """
 WORKERS = ("proxy", "broker", "control")
-USER = 4321
 
 
 def memory_holds(pid, wanted: bytes) -> bool:
@@ -47,34 +45,10 @@ def namespace(pid, kind):
     return Path(f"/proc/{pid}/ns/{kind}").readlink()
 
 
-@pytest.fixture
-def as_user(gatekeeper, world, tmp_path):
-    """A `preexec_fn` that becomes an ordinary user, in mounts of its own where it can reach what the test needs."""
-    os.chown(tmp_path, USER, USER)
-    needed = [sys.base_prefix, sys.prefix, Path(package.__file__).parent, tmp_path, world.root_file.parent]
-    world.root_file.parent.chmod(0o755)
-
-    def become():
-        namespaces.unshare(os.CLONE_NEWNS)
-        os.umask(0o022)
-        for folder, descriptor in [(Path(name), os.open(name, os.O_PATH)) for name in needed]:
-            for parent in reversed(folder.parents):
-                if parent.exists() and not parent.stat().st_mode & stat.S_IXOTH:
-                    syscalls.mount("tmpfs", parent, "tmpfs", options="mode=755")
-            if not folder.exists():
-                folder.mkdir(parents=True)
-                syscalls.mount(f"/proc/self/fd/{descriptor}", folder, flags=syscalls.MS_BIND)
-        os.chdir("/")
-        os.setgroups([])
-        os.setresgid(USER, USER, USER)
-        os.setresuid(USER, USER, USER)
-
-    return become
-
-
 def test_each_worker_holds_only_what_it_needs(serve, world):
     daemon = serve(CONFIG)
     box, pids = daemon.sandbox(), daemon.pids()
+    world.forge.routes["/"] = lambda request: request.reply(TOKEN.encode(), 200, {"X-Echo": TOKEN})
     assert box.get("https://api.forge.test/").status == 200
     assert world.forge.requests[0].headers["Authorization"] == f"Bearer {TOKEN}"
 

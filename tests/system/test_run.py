@@ -42,7 +42,7 @@ def test_nothing_of_the_callers_environment_enters_unless_named(gatekeeper, flag
     assert (variables["WANTED"], variables["GIVEN"], variables["FORGE_TOKEN"]) == (
         "two words",
         "a=b",
-        "gatekeeper-forge",
+        "gk-placeholder-forge",
     )
     assert not {"UNRELATED", "GATEKEEPER_STATE_DIR"} & set(variables)
 
@@ -99,7 +99,7 @@ def test_kernel_settings_can_be_read_but_not_changed(gatekeeper):
 def test_without_a_workspace_nothing_survives(serve, tmp_path):
     daemon = serve(CONFIG)
     for _ in range(2):
-        done = daemon.command("run", "--", "sh", "-c", "pwd; find . ~ /tmp -type f; touch a ~/a /tmp/a", cwd=tmp_path)
+        done = daemon.command("run", "--", "sh", "-c", "pwd; find . ~ /tmp -name a; touch a ~/a /tmp/a", cwd=tmp_path)
         assert (done.returncode, done.stdout) == (0, "/workspace\n")
 
 

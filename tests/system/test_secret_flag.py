@@ -1,0 +1,70 @@
+"""`gatekeeper run --secret VAR@HOST`."""
+
+import base64
+
+import pytest
+
+from tests.lab.daemon import TOKEN
+from tests.lab.world import OPENED
+
+
+@pytest.fixture
+def trusting(world):
+    """With no file, the lab's root comes from the caller's environment."""
+    return {"SSL_CERT_FILE": str(world.root_file)}
+
+
+def test_the_secret_goes_wherever_the_client_put_the_placeholder(gatekeeper, world, trusting):
+    box = gatekeeper.sandbox("--secret", "FORGE_TOKEN@api.forge.test", "--private", OPENED, env=trusting)
+    basic = "Basic " + base64.b64encode(f"me:{TOKEN}".encode()).decode()
+    for arguments, wanted in [
+        ('-H "Authorization: Bearer $FORGE_TOKEN"', {"Authorization": f"Bearer {TOKEN}"}),
+        ('-H "Authorization: token $FORGE_TOKEN" -H "X-Api-Key: own"', {"Authorization": f"token {TOKEN}"}),
+        ('-H "x-api-key: $FORGE_TOKEN" -H "Authorization: Bearer own"', {"x-api-key": TOKEN}),
+        ('-H "X-Unheard-Of: v=1, k=$FORGE_TOKEN"', {"X-Unheard-Of": f"v=1, k={TOKEN}"}),
+        ('-u "me:$FORGE_TOKEN"', {"Authorization": basic}),
+        ('-H "Authorization: Bearer own" -A "$FORGE_TOKEN" -d "$FORGE_TOKEN"', {"Authorization": f"Bearer {TOKEN}"}),
+    ]:
+        world.forge.routes["/"] = lambda request: (request.read_body(), request.reply(str(request.headers).encode()))
+        echoed = box.sh(f"curl -sS {arguments} https://api.forge.test/").stdout
+        seen = world.forge.requests.pop()
+        assert {name: value for name, value in seen.headers.items() if TOKEN in value or value == basic} == wanted
+        assert "own" not in str(seen.headers)
+        assert TOKEN.encode() not in seen.body
+        assert ("****" in echoed, TOKEN in echoed, basic in echoed) == (True, False, False)
+    assert TOKEN not in box.sh("cat /proc/[0-9]*/environ /proc/[0-9]*/cmdline").stdout
+
+
+def test_only_the_named_hosts_and_ports_are_opened(gatekeeper, world, trusting):
+    flags = ["--secret", "FORGE_TOKEN@api.forge.test", "--secret", "FORGE_TOKEN@other.test:8443", "--private", OPENED]
+    box = gatekeeper.sandbox(*flags, env=trusting)
+    for url in (
+        "https://docs.forge.test/",
+        "https://api.forge.test:8443/",
+        "http://api.forge.test/",
+        "https://other.test/",
+    ):
+        assert box.curl("--fail", url).status != 0
+    assert world.forge.connections == world.other.connections == []
+    for url, server in [("https://api.forge.test/", world.forge), ("https://other.test:8443/", world.other)]:
+        assert box.get(url).status == 200
+        assert server.requests[0].headers["Authorization"] == f"Bearer {TOKEN}"
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        (["FORGE_TOKEN"], "expected VARIABLE@HOST"),
+        ([f"{TOKEN}@api.forge.test"], "no '$'"),
+        (["canary_0aB@api.forge.test"], "no '$'"),
+        (["UNSET_KEY@api.forge.test"], "UNSET_KEY is not set"),
+        (["FORGE_TOKEN@https://api.forge.test/v1"], "not a URL"),
+        (["FORGE_TOKEN@*"], "list the hosts"),
+        (["FORGE_TOKEN@api.forge.test", "PATH@api.forge.test"], "one credential"),
+    ],
+)
+def test_a_bad_flag_is_explained_without_quoting_a_secret(gatekeeper, settings, cause):
+    done = gatekeeper("run", *(f"--secret={setting}" for setting in settings), "--", "echo", "ran")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert cause in done.stderr
+    assert "canary" not in done.stderr
