@@ -1,0 +1,92 @@
+"""The manual agrees with the program."""
+
+import re
+import textwrap
+from pathlib import Path
+
+import click
+import msgspec
+import pytest
+
+from gatekeeper import cli
+from gatekeeper.config import schema
+from gatekeeper.config.load import load
+from gatekeeper.policy.conditions import VARIABLES
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
+
+
+def prose(page: Path) -> str:
+    return FENCED.sub("", page.read_text())
+
+
+def keys(section: type[schema.Section]) -> list[str]:
+    return [field.encode_name for field in msgspec.structs.fields(section)]
+
+
+def configurations():
+    """Every top-level key is optional, so a block that starts with one is a whole configuration."""
+    for page in PAGES:
+        for number, (language, block) in enumerate(FENCED.findall(page.read_text()), start=1):
+            text = textwrap.dedent(block)
+            first_key = re.search(r"^(\w+):", text, re.MULTILINE)
+            if language == "yaml" and first_key and first_key[1] in keys(schema.Config):
+                yield pytest.param(text, id=f"{page.name}-{number}")
+
+
+def anchors(page: Path) -> set[str]:
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def resolves(link: str, page: Path) -> bool:
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return target.exists() and (not anchor or anchor in anchors(target))
+
+
+def commands(group: click.Group, prefix: str = ""):
+    context = click.Context(group)
+    for name in group.list_commands(context):
+        command = group.get_command(context, name)
+        if isinstance(command, click.Group):
+            yield from commands(command, f"{prefix}{name} ")
+        else:
+            yield prefix + name, command
+
+
+def unmentioned(words, page: str) -> list[str]:
+    """The words that stand in no code span of a page."""
+    spans = "\n".join(re.findall(r"`([^`]+)`", prose(ROOT / "docs" / page)))
+    return [word for word in words if not re.search(rf"(?<![\w.-]){re.escape(word)}(?![\w-])", spans)]
+
+
+@pytest.mark.parametrize("text", list(configurations()))
+def test_each_configuration_loads(text, tmp_path):
+    path = tmp_path / "gatekeeper.yaml"
+    path.write_text(text)
+    load(path, check_sources=False)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_relative_links_resolve(page):
+    links = re.findall(r"\]\((?!\w+:)([^)\s]+)\)", prose(page))
+    assert [link for link in links if not resolves(link, page)] == []
+
+
+@pytest.mark.parametrize("section", [kind for kind in schema.Section.__subclasses__() if kind is not schema.Credential])
+def test_every_key_is_described(section):
+    assert unmentioned(keys(section), "configuration.md") == []
+
+
+def test_every_command_and_flag_is_described():
+    found = dict(commands(cli._gatekeeper))
+    parameters = [parameter for command in (cli._gatekeeper, *found.values()) for parameter in command.params]
+    flags = {flag for parameter in parameters if isinstance(parameter, click.Option) for flag in parameter.opts}
+    assert unmentioned([*found, *sorted(flags)], "commands.md") == []
+
+
+def test_every_cel_variable_is_described():
+    assert unmentioned(VARIABLES, "rules.md") == []
