@@ -11,10 +11,12 @@ import pytest
 from gatekeeper import cli
 from gatekeeper.config import schema
 from gatekeeper.config.load import load
+from gatekeeper.policy import own_keys
 from gatekeeper.policy.conditions import VARIABLES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SECTION_PAGES = dict.fromkeys((schema.Credential, schema.Vault, schema.AppRole), "credentials.md")
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 
 
@@ -76,9 +78,15 @@ def test_relative_links_resolve(page):
     assert [link for link in links if not resolves(link, page)] == []
 
 
-@pytest.mark.parametrize("section", [kind for kind in schema.Section.__subclasses__() if kind is not schema.Credential])
+@pytest.mark.parametrize("section", schema.Section.__subclasses__())
 def test_every_key_is_described(section):
-    assert unmentioned(keys(section), "configuration.md") == []
+    page = SECTION_PAGES.get(section, "configuration.md")
+    in_examples = re.findall(r"(\w+):", "".join(block for _, block in FENCED.findall((ROOT / "docs" / page).read_text())))
+    assert set(unmentioned(keys(section), page)) - set(in_examples) == set()
+
+
+def test_every_key_that_is_removed_from_a_request_is_listed():
+    assert unmentioned([*map(str.title, own_keys.KEY_HEADERS), *own_keys.KEY_PARAMETERS], "credentials.md") == []
 
 
 def test_every_command_and_flag_is_described():

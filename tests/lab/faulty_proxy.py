@@ -56,7 +56,7 @@ class Attempts:
         with sock:
             with suppress(OSError):
                 checked(_LIBC.connect(sock.fileno(), bytes(16), 16))  # AF_UNSPEC dissolves the connection
-            sock.settimeout(5)
+            sock.setblocking(True)
             if fast_open:
                 sock.sendto(b"GET / HTTP/1.0\r\n\r\n", socket.MSG_FASTOPEN, (address, 80))
             else:
