@@ -14,6 +14,7 @@ STREAM_BUFFER_BYTES = 256 * KIB  # reading stops once this much is waiting
 DISCARDED_BODY_BYTES = 64 * MIB  # read from a refused upload, so that its sender gets to see the refusal
 HTTP2_STREAMS = 256  # at once, on one connection
 HTTP2_WINDOW_BYTES = 512 * KIB  # what one stream may have waiting
+HTTP2_UNSENT_BYTES = 1 * MIB  # a peer this far behind is not read from; bodies alone stay well below it
 HTTP2_RESET_BURST = 500
 HTTP2_RESETS_PER_SECOND = 50
 DNS_QUERY_BYTES = 4 * KIB

@@ -80,6 +80,11 @@ class Stream(asyncio.Protocol):
         return self._writing_paused or self._closed or sum(map(len, self._unsent)) >= limits.STREAM_BUFFER_BYTES // 4
 
     @property
+    def backlog(self) -> int:
+        """The bytes written that the kernel has not taken yet."""
+        return 0 if self._closed else self._transport.get_write_buffer_size() + sum(map(len, self._unsent))
+
+    @property
     def protocol(self) -> str | None:
         return self._tls.selected_alpn_protocol() if self._tls else None
 
@@ -275,7 +280,10 @@ class Stream(asyncio.Protocol):
     def _due(self) -> float:
         if self._closed:
             return self._last_active + limits.KEEP_ALIVE_SECONDS
-        return self._deadline or self._last_active + self.silence
+        silent_at = self._last_active + self.silence
+        if self._deadline is None:
+            return silent_at
+        return self._deadline if self._writer is None else min(self._deadline, silent_at)
 
     def _watch_clock(self) -> None:
         # One timer is reused across waits; when it fires it works out whether anything is overdue.
@@ -289,9 +297,11 @@ class Stream(asyncio.Protocol):
         self._timer = None
         if self._reader is None and self._writer is None and not self._closed:
             return
-        if self._loop.time() < self._due():
+        now = self._loop.time()
+        stalled = self._writer is not None and now >= self._last_active + self.silence
+        if now < self._due():
             self._watch_clock()
-        elif self._reader is not None and not self._reader.done():
+        elif self._reader is not None and not self._reader.done() and not (stalled and self._deadline):
             self._reader.set_exception(self.fault("nothing arrived in time", timed_out=True))
         else:
             self._failure, self.ended = "it stopped reading", True

@@ -232,3 +232,24 @@ def test_another_protocol_is_refused_at_once_with_a_reason(daemon, box, world):
         box.tls("terminated.forge.test", context=box.tls_context(["imap"]))
     assert "offers only imap" in daemon.violations()[0]["reason"]
     assert not world.forge.connections
+
+
+@both_routes
+def test_large_uploads_and_downloads_share_a_connection(serve, world, host):
+    world.forge.routes["/down"] = lambda request: request.reply(BLOCK * 16)
+    world.forge.routes["/up"] = lambda request: request.reply(b"%d" % len(request.read_body()))
+    box = serve(CONFIG.replace("{name: ", "{http2: true, name: ").replace(", http2: true}", "}")).sandbox()
+    report = "-sS -m 30 -o /dev/null -w '%{http_version} %{http_code} %{size_download} %{size_upload}\\n'"
+    transfers = [f"{report} https://{host}/down", f"{report} -T /tmp/file https://{host}/up"] * 4
+    done = box.sh(f"head -c {16 * MIB} /dev/zero >/tmp/file; curl -Z --no-progress-meter {' --next '.join(transfers)}")
+    assert sorted(done.stdout.splitlines()) == [f"2 200 {16 * MIB} 0"] * 4 + [f"2 200 8 {16 * MIB}"] * 4
+
+
+def test_a_client_that_never_reads_its_acknowledgements_is_not_read_from(daemon, box):
+    pings = (b"\0\0\x08\x06\0\0\0\0\0" + bytes(8)) * 4096
+    with Http2Client.to(box, "terminated.forge.test") as client:
+        client.sock.settimeout(2)
+        with pytest.raises(TimeoutError):
+            for _ in range(64 * MIB // len(pings)):
+                client.sock.sendall(pings)
+        assert box.get("https://terminated.forge.test/").status == 200

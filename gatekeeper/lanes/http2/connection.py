@@ -3,6 +3,10 @@
 Memory is bounded by flow control. A stream's window reopens only as its bytes are taken, and they are
 taken only once the last ones have been passed on. The connection's window reopens at once, so that a
 slow stream does not hold up its neighbours.
+
+Reading goes on while writing is held up: if both ends stopped, as proxy and broker could, neither would
+start again. Instead bodies wait for room before they are framed, so only a peer that provokes replies
+and never reads them can reach the backlog at which it is no longer read from.
 """
 
 import asyncio
@@ -25,6 +29,7 @@ from gatekeeper.policy.model import Headers
 PREFACE = b"PRI * HTTP/2.0\r\n"
 
 _CONNECTION_WINDOW = 16 * limits.MIB
+_TURN_BYTES = 128 * limits.KIB  # of one body, framed before other streams get a turn
 _FRAME_BATCH_BYTES = 32 * limits.KIB  # parsed before other connections get a turn
 
 
@@ -88,6 +93,7 @@ class Http2Stream:
     def send_head(self, headers: Headers, *, end: bool = False) -> None:
         self._act(self._protocol.send_headers, headers, end_stream=end)
         self.sent_all = end
+        self._connection.send_soon()
 
     def write(self, data: bytes) -> None:
         if not self.sent_all:
@@ -98,9 +104,9 @@ class Http2Stream:
 
     async def flush(self) -> None:
         while self._unsent:
-            room = min(self._window(), len(self._unsent))
+            await self._connection.wait_for_room()
+            room = min(self._window(), len(self._unsent), _TURN_BYTES)
             if room <= 0:
-                await self._connection.flush()
                 await self.until(lambda: self.failure is None and self._window() > 0)
                 continue
             data, size = bytes(self._unsent[:room]), self._protocol.max_outbound_frame_size
@@ -109,6 +115,7 @@ class Http2Stream:
             for start in range(0, room, size):
                 last = self.sent_all and start + size >= room
                 self._act(self._protocol.send_data, data[start : start + size], end_stream=last)
+            self._connection.queue()
         if self._ending is not None and not self.sent_all:
             if self._ending:
                 self._act(self._protocol.send_headers, self._ending, end_stream=True)
@@ -116,7 +123,7 @@ class Http2Stream:
                 self._act(self._protocol.end_stream)
             self.sent_all = True
         self._last_active = self._clock()
-        await self._connection.flush()
+        self._connection.queue()
 
     async def until(self, condition: Callable[[], bool]) -> None:
         while not condition():
@@ -188,6 +195,7 @@ class Connection:
         self._stream = stream
         self._loop = asyncio.get_running_loop()
         self._send_scheduled = False
+        self._turn = asyncio.Lock()
         self._unacknowledged = 0
         settings = {
             SettingCodes.INITIAL_WINDOW_SIZE: limits.HTTP2_WINDOW_BYTES,
@@ -206,11 +214,15 @@ class Connection:
             self._send_scheduled = True
             self._loop.call_soon(self._send)
 
-    async def flush(self) -> None:
+    def queue(self) -> None:
+        """Like `send_soon`, but what is waiting counts at once against the room that is left."""
         self._stream.write(self.protocol.data_to_send())
         self.send_soon()
-        if self._stream.congested:
-            await self._stream.flush()
+
+    async def wait_for_room(self) -> None:
+        if self._stream.congested or self._turn.locked():
+            async with self._turn:  # first come, first served
+                await self._stream.flush()
 
     async def run(self, idle_seconds: float, on_event: Callable[[events.Event], None] | None = None) -> None:
         """Read until the connection ends, or has had no stream for a while. Raises ProtocolBroken."""
@@ -223,7 +235,9 @@ class Connection:
                     self._dispatch(event)
                     if on_event is not None:
                         on_event(event)
-                await self.flush()  # a peer that does not read its acknowledgements is not read from
+                self.queue()
+                if self._stream.backlog > limits.HTTP2_UNSENT_BYTES:
+                    await self._stream.flush()
                 if self._stream.buffered:
                     await asyncio.sleep(0)
         except H2Error as error:
