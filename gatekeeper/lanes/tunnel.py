@@ -5,6 +5,7 @@ not take is read out of it and kept, and that direction stops reading until the 
 """
 
 import asyncio
+import errno
 import fcntl
 import os
 import socket
@@ -13,6 +14,7 @@ from contextlib import suppress
 from functools import cache
 
 from gatekeeper import limits
+from gatekeeper.lanes.hangup import HangupWatch
 from gatekeeper.lanes.stream import reset_on_close
 from gatekeeper.records.recorder import Crossing
 
@@ -26,6 +28,8 @@ def _pipe() -> tuple[int, int]:
 
 
 class _Direction:
+    opposite: "_Direction"
+
     def __init__(self, source: socket.socket, sink: socket.socket, first: bytes, stopped: Callable[[], None]) -> None:
         self.moved = len(first)
         self.done = False
@@ -34,6 +38,7 @@ class _Direction:
         self._source, self._sink = source, sink
         self._unsent = memoryview(first)
         self._stopped = stopped
+        self.hangup: HangupWatch | None = None  # for the source, while it is not being read
 
     def start(self) -> None:
         if self._unsent:
@@ -52,13 +57,12 @@ class _Direction:
         try:
             reader, writer = _pipe()
             size = os.splice(self._source.fileno(), writer, limits.STREAM_BUFFER_BYTES, flags=os.SPLICE_F_NONBLOCK)
-            if size == 0:
-                self._sink.shutdown(socket.SHUT_WR)
-                return self.stop()
         except BlockingIOError:
-            return None
+            size = 0
         except OSError as error:
             return self.stop(error)
+        if size == 0:
+            return self._receive()
         self.moved += size
         try:
             size -= os.splice(reader, self._sink.fileno(), size, flags=os.SPLICE_F_NONBLOCK)
@@ -69,10 +73,34 @@ class _Direction:
         finally:
             kept = os.read(reader, size) if size else b""  # always, or the next tunnel would get these bytes
         if kept and not self.done:
-            self._unsent = memoryview(kept)
-            self._loop.remove_reader(self._source.fileno())
-            self._loop.add_writer(self._sink.fileno(), self._send_kept)
+            self._keep(kept)
         return None
+
+    def _receive(self) -> None:
+        """`splice` stops at TCP's urgent mark as if nothing followed. `recv` drops the urgent byte and goes on."""
+        try:
+            if data := self._source.recv(limits.STREAM_BUFFER_BYTES):
+                self.moved += len(data)
+                self._keep(data)
+                return
+            # A reset is reported once. If a write got the report, a read finds what looks like an end.
+            if self.opposite.error is None or self.opposite.error.errno != errno.ECONNRESET:
+                self._sink.shutdown(socket.SHUT_WR)
+        except BlockingIOError:
+            return
+        except OSError as error:
+            self.stop(error)
+            return
+        self.stop()
+        if self.hangup is not None:
+            self.hangup.start()
+
+    def _keep(self, data: bytes) -> None:
+        self._unsent = memoryview(data)
+        self._loop.remove_reader(self._source.fileno())
+        self._loop.add_writer(self._sink.fileno(), self._send_kept)
+        if self.hangup is not None:
+            self.hangup.start()
 
     def _send_kept(self) -> None:
         try:
@@ -88,6 +116,8 @@ class _Direction:
             self._unsent = memoryview(b"")
             self._loop.remove_writer(self._sink.fileno())
             self._loop.add_reader(self._source.fileno(), self._splice)
+            if self.hangup is not None:
+                self.hangup.stop()
 
 
 async def tunnel(
@@ -96,6 +126,8 @@ async def tunnel(
     """Relay until both sides have finished, starting with the bytes already read from the client."""
     changed = asyncio.Event()
     up, down = _Direction(client, server, first, changed.set), _Direction(server, client, b"", changed.set)
+    up.opposite, down.opposite = down, up
+    up.hangup = HangupWatch(client, lambda: down.stop(OSError(errno.ECONNRESET, os.strerror(errno.ECONNRESET))))
     clean = False
     try:
         up.start()
@@ -114,10 +146,22 @@ async def tunnel(
             crossing.error = f"the connection broke: {error.strerror}"
         elif not clean:
             crossing.error = "the tunnel was silent for too long"
+        if error and down.moved:
+            up.stop()
+            down.stop()
+            await _let_read(client)
     finally:
+        up.hangup.stop()
         up.stop()
         down.stop()
         crossing.bytes_sent, crossing.bytes_received = up.moved, down.moved
         if not clean:  # an abort must not look like an end
             reset_on_close(client)
             reset_on_close(server)
+
+
+async def _let_read(client: socket.socket) -> None:
+    """Put off the reset, which would fail an upload before the client has read why: a 413, say."""
+    with suppress(OSError):
+        client.getpeername()  # fails if the client is the one that broke off
+        await asyncio.sleep(limits.DRAIN_SECONDS)

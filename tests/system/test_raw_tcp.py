@@ -90,3 +90,20 @@ def test_an_ipv6_server_is_reached_by_name_in_every_lane(serve, world):
     assert [box.get(url).status for url in urls] == [200, 200, 200, 403]
     assert world.v6.connections == [443, 8443, 8080]
     assert {record["address"] for record in daemon.crossings()} == {world.v6.address}
+
+
+@pytest.mark.parametrize("closes", [False, True])
+def test_urgent_data_neither_stalls_a_tunnel_nor_ends_it(serve, world, closes):
+    def echo(connection):
+        while data := connection.recv(100):
+            connection.sendall(data)
+
+    world.tcp_server(echo, 2525)
+    box = serve("rules: [{name: echo, hosts: [raw.forge.test], ports: [2525], protocol: tcp}]").sandbox()
+    with box.connect("raw.forge.test", 2525) as sock, sock.makefile("rb") as file:
+        sock.sendall(b"before ")
+        sock.send(b"!", socket.MSG_OOB)
+        sock.sendall(b"after")
+        if closes:
+            sock.shutdown(socket.SHUT_WR)
+        assert file.read(12) == b"before after"
