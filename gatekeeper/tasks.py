@@ -30,8 +30,15 @@ class Tasks:
         """Wait a moment for the tasks to end, then cancel the rest."""
         if self._running and grace:
             await asyncio.wait(self._running, timeout=grace)
+        self.cancel()
+        await self.wait()
+
+    def cancel(self) -> None:
         for task in self._running:
             task.cancel()
+
+    async def wait(self) -> None:
+        """Wait for the tasks that are running now to end."""
         if self._running:
             await asyncio.wait(self._running)
 

@@ -5,16 +5,21 @@ has been read already, and closes both directions when the peer closes one.
 """
 
 import asyncio
+import errno
+import os
 import socket
 import ssl
 import struct
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, cast
 
 from gatekeeper import limits
 from gatekeeper.ipc.wire import UpstreamFailed
+from gatekeeper.lanes.hangup import HangupWatch
 
 _NO_LINGER = struct.pack("ii", 1, 0)
+_PIECES = 1024  # more than this are joined, since each costs far more than a byte or two
 
 
 class ClientFailed(Exception):
@@ -56,6 +61,9 @@ class Stream(asyncio.Protocol):
         self._deadline: float | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = 0.0
+        self._hangup: HangupWatch | None = None
+        self._when_gone: Callable[[], None] | None = None
+        self._lost = asyncio.Event()
 
     @staticmethod
     async def over(sock: socket.socket, fault: Fault, first: bytes = b"") -> "Stream":
@@ -88,6 +96,16 @@ class Stream(asyncio.Protocol):
     def protocol(self) -> str | None:
         return self._tls.selected_alpn_protocol() if self._tls else None
 
+    def when_gone(self, callback: Callable[[], None]) -> None:
+        """Have it called once the peer can no longer be answered. Closing its sending side is not that."""
+        self._when_gone = callback
+        if self._lost.is_set():
+            callback()
+            return
+        self._hangup = HangupWatch(self._transport.get_extra_info("socket"), callback)
+        if self._reading_paused or self.ended:
+            self._hangup.start()
+
     def take(self) -> bytes:
         """Everything that has arrived, which may be nothing."""
         data = b"".join(self._received)
@@ -110,6 +128,8 @@ class Stream(asyncio.Protocol):
             if self._reading_paused:
                 self._reading_paused = False
                 self._transport.resume_reading()
+                if self._hangup is not None:
+                    self._hangup.stop()
             self._deadline = deadline
             self._watch_clock()
             self._reader = self._loop.create_future()
@@ -201,6 +221,10 @@ class Stream(asyncio.Protocol):
         self._transport.close()
         self._watch_clock()  # a peer that never reads must not hold the descriptor
 
+    async def wait_closed(self) -> None:
+        """Wait until the descriptor has been given up."""
+        await self._lost.wait()
+
     def abort(self) -> None:
         """Close so that the peer sees an error."""
         if not self._transport.is_closing():
@@ -220,25 +244,45 @@ class Stream(asyncio.Protocol):
             self.buffered += len(data)
         else:
             self._decrypt(self._tls, data)
+        if len(self._received) > _PIECES:
+            self._received[:] = [b"".join(self._received)]
         if self.buffered >= limits.STREAM_BUFFER_BYTES and not self._reading_paused and not self._closed:
             self._reading_paused = True
             self._transport.pause_reading()
+            if self._hangup is not None:
+                self._hangup.start()
         self._wake_reader()
 
     def eof_received(self) -> bool:
+        # libuv reports an end, not an error, when a reset arrives together with the last bytes.
+        if error := self._pending_error():
+            if error != errno.EPIPE and not self.ended:  # EPIPE: the reset came after a clean end
+                self._failure, self.ended = f"the connection broke: {os.strerror(error)}", True
+            self.abort()
+        elif self._hangup is not None and not self._closed:
+            self._hangup.start()
         self.truncated = self._tls is not None and not self.ended
         self.ended = True
         self._wake_reader()
         return True
 
     def connection_lost(self, error: Exception | None) -> None:
+        self._closed = True
+        if error is not None and self.fault is UpstreamFailed:
+            self._read_last_words()
         if not self.ended:
             self._failure = f"the connection broke: {getattr(error, 'strerror', None) or 'closed'}"
-        self.ended = self._closed = True
+        self.ended = True
         if self._timer is not None:
             self._timer.cancel()
+        if self._hangup is not None:
+            self._hangup.stop()
         self._wake_reader()
         self.resume_writing()
+        self._lost.set()
+        if self._when_gone is not None:
+            self._when_gone()
+        self._hangup = self._when_gone = None
 
     def pause_writing(self) -> None:
         self._writing_paused = True
@@ -249,6 +293,20 @@ class Stream(asyncio.Protocol):
         if self._writer is not None:
             self._writer.set_result(None)
             self._writer = None
+
+    def _pending_error(self) -> int:
+        if self._closed:
+            return 0
+        return int(self._transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_ERROR))
+
+    def _read_last_words(self) -> None:
+        """A failed write closes the transport, though the server may have answered first: with a 413, say."""
+        with suppress(OSError):
+            descriptor = self._transport.get_extra_info("socket").fileno()
+            while not self.ended and self.buffered < 2 * limits.STREAM_BUFFER_BYTES:
+                if not (data := os.read(descriptor, limits.STREAM_BUFFER_BYTES)):
+                    break
+                self.data_received(data)
 
     def _decrypt(self, tls: ssl.SSLObject, data: bytes) -> None:
         ciphertext = self._ciphertext_in

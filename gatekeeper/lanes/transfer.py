@@ -2,15 +2,20 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 
 from gatekeeper import limits
 from gatekeeper.ipc.wire import UpstreamFailed
 from gatekeeper.lanes.agreement import passable_trailers
 from gatekeeper.lanes.exchange import Body, Call, Exchange, Response, Sink
+from gatekeeper.lanes.stream import ClientFailed
 from gatekeeper.policy.model import Headers, Request
 from gatekeeper.records.recorder import Crossing
 
 CONTINUE = Response(100, b"Continue", [])
+ABANDONED = "the client went away, or its sandbox ended"
+
+_SMALL_BODY_BYTES = 16 * limits.KIB  # sent before the response is awaited: it fits any usual window
 
 type Screen = Callable[[Response, Body], tuple[Response, Body]]
 
@@ -24,6 +29,7 @@ class Transfer:
         self._crossing = crossing
         self._screen = screen
         self._pass_trailers = pass_trailers
+        self._answered = False  # the whole response has been passed on
 
     async def run(self, request: Request, body: Body, silence: float, *, invite_body: bool) -> None:
         """`invite_body`: answer the client's `Expect: 100-continue` here."""
@@ -35,13 +41,16 @@ class Transfer:
             first = body.take()
             self._crossing.bytes_sent += len(first)
             sink.write(first)
-            if body.done and len(first) < limits.STREAM_BUFFER_BYTES:
-                sink.end(self._trailers(request, body))
-                await sink.flush()
+            if body.done and len(first) < _SMALL_BODY_BYTES:
+                sent = await self._upload(request, body, sink)
                 await self._download(request)
-                complete = True
+                complete = sent
             else:
                 complete = await self._both_ways(request, body, sink)
+        except asyncio.CancelledError:
+            if not self._answered:
+                self._crossing.error = ABANDONED
+            raise
         finally:
             self._call.release(complete=complete)
 
@@ -53,11 +62,14 @@ class Transfer:
         download = asyncio.create_task(self._download(request))
         try:
             await asyncio.wait((upload, download), return_when=asyncio.FIRST_COMPLETED)
-            if upload.done():
+            if not download.done():
                 upload.result()  # a client that broke off ends both
             await download
             # After a refusal, such as a 413, the server does not want the rest.
-            return await upload if upload.done() or (self._crossing.status or 0) < 300 else False
+            if upload.done() or (self._crossing.status or 0) < 300:
+                with suppress(ClientFailed):  # a client that has its whole answer may stop sending
+                    return await upload
+            return False
         finally:
             await _cancel(upload, download)
 
@@ -114,6 +126,7 @@ class Transfer:
             await body.wait()
         sink.end(body.trailers)
         await sink.flush()
+        self._answered = True
 
 
 async def _cancel(*tasks: asyncio.Task[object]) -> None:

@@ -1,5 +1,6 @@
 """Bodies pass through every lane as they arrive, whole, in bounded memory."""
 
+import contextlib
 import hashlib
 import random
 import socket
@@ -9,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from gatekeeper import limits
+from tests.lab.http2 import Http2Client
 from tests.lab.processes import peak_memory
 from tests.lab.sandbox import read_reply, read_to_end
 from tests.lab.waiting import eventually
@@ -54,6 +57,10 @@ def read_until(sock, marker):
         assert piece, data
         data += piece
     return data
+
+
+def reset_on_close(sock):
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
 def start_chunked(request):
@@ -222,3 +229,111 @@ def test_descriptors_return_to_baseline_after_ten_thousand_connections(serve, wo
     for _ in range(2500):
         assert [connect(*attempt) for attempt in attempts] == [b"200", b"200", b"403", b"403"]
     eventually(lambda: all(now <= then for now, then in zip(descriptors(), baseline, strict=True)))
+
+
+@pytest.fixture
+def silent_server(world):
+    """Never answers /silent. Gives the requests whose connections it has seen closed."""
+    closed = []
+
+    def silent(request):
+        with contextlib.suppress(OSError):
+            request.rfile.read(1)
+        closed.append(request.seen)
+        request.close_connection = True
+
+    world.forge.routes["/silent"] = silent
+    return closed
+
+
+@pytest.mark.parametrize("lane", ["plain", "terminated", "brokered"])
+@pytest.mark.parametrize("manner", ["reset", "half-close, then reset", "close"])
+def test_a_client_that_goes_away_frees_its_connection_to_a_silent_server(
+    daemon, box, world, silent_server, lane, manner
+):
+    with box.open(URLS[lane]) as sock:
+        sock.sendall(head(lane, "GET", "/silent"))
+        eventually(lambda: world.forge.requests)
+        if manner == "close":
+            sock.setblocking(False)
+            with contextlib.suppress(OSError):
+                sock.recv(1)  # an unread TLS ticket would turn the close into a reset
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_LINGER2, 1)  # the kernel forgets it in 1 s, not 60
+        else:
+            reset_on_close(sock)
+        if manner == "half-close, then reset":
+            socket.socket.shutdown(sock, socket.SHUT_WR)
+            assert box.get(URLS[lane] + "/").status == 200
+            assert not silent_server
+    eventually(lambda: silent_server)
+    eventually(lambda: any("went away" in outcome.get("error", "") for outcome in daemon.outcomes()))
+
+
+@pytest.mark.parametrize("lane", ["terminated", "brokered"])
+def test_an_http2_client_that_closes_frees_its_streams(box, world, silent_server, lane):
+    with Http2Client.to(box, f"{lane}.forge.test") as client:
+        client.start("GET", "/silent")
+        assert client.request("GET", "/").status == 200
+        eventually(lambda: len(world.forge.requests) == 2)
+    eventually(lambda: silent_server)
+
+
+def test_an_http2_client_that_closes_its_sending_side_gets_a_late_reply(box, world):
+    def late(request):
+        threading.Event().wait(limits.DISCARD_SECONDS + 1)
+        request.reply(b"at last")
+
+    world.forge.routes["/late"] = late
+    with Http2Client.to(box, "terminated.forge.test") as client:
+        assert client.request("GET", "/").status == 200
+        number = client.start("GET", "/late")
+        socket.socket.shutdown(client.sock, socket.SHUT_WR)
+        client.flush = lambda: None
+        assert client.finish(number).body == b"at last"
+
+
+@every_lane
+def test_a_client_that_resets_during_a_stalled_upload_ends_the_crossing(daemon, box, world, lane):
+    over = threading.Event()
+    world.forge.routes["/deaf"] = lambda request: over.wait(60)
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(over.set)
+        with box.open(URLS[lane]) as sock:
+            sock.sendall(head(lane, "PUT", "/deaf", f"Content-Length: {1024 * MIB}"))
+            sock.settimeout(1)
+            with pytest.raises(TimeoutError):
+                for _ in range(1024):
+                    sock.sendall(BLOCK)
+            assert not daemon.outcomes()
+            reset_on_close(sock)
+        assert "error" in eventually(daemon.outcomes)[0]
+
+
+@every_lane
+def test_a_client_that_resets_during_a_download_is_recorded_without_a_traceback(daemon, box, world, lane):
+    def endless(request):
+        start_chunked(request)
+        while True:
+            send_chunk(request, BLOCK[:10_000])
+
+    world.forge.routes["/endless"] = endless
+    for reads in range(1, 21):
+        with box.open(URLS[lane]) as sock:
+            sock.sendall(head(lane, "GET", "/endless"))
+            assert all(sock.recv(MIB) for _ in range(reads))
+            reset_on_close(sock)
+    eventually(lambda: len(daemon.outcomes()) == 20)
+    assert all("internally" not in outcome["error"] for outcome in daemon.outcomes())
+    assert "Traceback" not in daemon.errors.read_text()
+
+
+@every_lane
+def test_a_refusal_in_the_middle_of_an_upload_reaches_the_client(box, world, lane):
+    def refuse(request):
+        request.reply(b"too large", 413, {"Connection": "close"})
+        request.close_connection = True  # with the body unread, which resets the connection
+
+    world.forge.routes["/up"] = refuse
+    upload = f"curl -s -m 30 -o /dev/null -w '%{{http_code}} ' -H Expect: -T /tmp/file {URLS[lane]}/up"
+    done = box.sh(f"head -c {20 * MIB} /dev/zero >/tmp/file; for _ in $(seq 60); do {upload}; done")
+    assert done.stdout.split() == ["413"] * 60

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 from gatekeeper import limits
 from gatekeeper.lanes import replies
@@ -28,8 +29,12 @@ class Http1Exchange:
         self._source: Body | None = None
 
     @property
+    def answered(self) -> bool:
+        return self._sink is not None and self._sink.ended
+
+    @property
     def reusable(self) -> bool:
-        return self.keep_alive and self.body.done and self._sink is not None and self._sink.ended
+        return self.keep_alive and self.body.done and self.answered
 
     @property
     def truncated(self) -> bool:
@@ -71,6 +76,72 @@ class Http1Exchange:
         self._stream.abort()
 
 
+class _Server:
+    def __init__(
+        self,
+        stream: Stream,
+        handle: Callable[[Exchange], Awaitable[None]],
+        on_malformed: Callable[[Verdict], None],
+        *,
+        can_reset: bool,
+    ) -> None:
+        self._stream = stream
+        self._handle = handle
+        self._on_malformed = on_malformed
+        self._can_reset = can_reset
+        self._clock = asyncio.get_running_loop().time
+        self._gone = False
+        self._current: tuple[Http1Exchange, asyncio.Timeout] | None = None
+
+    async def serve(self) -> None:
+        stream = self._stream
+        stream.when_gone(self._abandon)
+        while exchange := await self._next_request():
+            await self._answer(exchange)
+            if not exchange.reusable:
+                if exchange.truncated:
+                    stream.close(notify=False)
+                elif not exchange.body.done or stream.buffered:
+                    await _discard_input(stream)
+                return
+            if stream.buffered:
+                await asyncio.sleep(0)  # a pipelining client must not keep the process to itself
+
+    async def _next_request(self) -> Http1Exchange | None:
+        stream, deadline = self._stream, self._clock() + limits.KEEP_ALIVE_SECONDS
+        try:
+            data = await bodies.read_head(stream, deadline, heads.could_begin_request)
+            if data is not None:
+                return Http1Exchange(stream, *heads.parse_request(data), can_reset=self._can_reset)
+        except heads.BadMessage as error:
+            verdict = replies.not_understood(error)
+            self._on_malformed(verdict)
+            response, body = replies.refusal_response(verdict, None, 400)
+            stream.write(heads.response_bytes(response, b"Connection: close\r\n") + body)
+            await _discard_input(stream)
+        return None
+
+    async def _answer(self, exchange: Http1Exchange) -> None:
+        """Even if the client has gone, the request is judged and recorded; but nothing is waited for."""
+        try:
+            async with asyncio.timeout(0 if self._gone else None) as patience:
+                self._current = exchange, patience
+                await self._handle(exchange)
+        except TimeoutError:
+            self._stream.abort()
+            raise ClientFailed("it went away") from None
+        finally:
+            self._current = None
+
+    def _abandon(self) -> None:
+        self._gone = True
+        if self._current is not None:
+            exchange, patience = self._current
+            # The proxy closes a lane once it has passed on both bodies; the last of an upload may lie unread.
+            if not patience.expired() and (self._can_reset or not exchange.answered):
+                patience.reschedule(0)
+
+
 async def serve(
     stream: Stream,
     handle: Callable[[Exchange], Awaitable[None]],
@@ -82,36 +153,14 @@ async def serve(
 
     A Unix socket has no reset (`can_reset`), so on one only chunks can show that a body was cut short.
     """
-    clock = asyncio.get_running_loop().time
     try:
-        while True:
-            try:
-                data = await bodies.read_head(stream, clock() + limits.KEEP_ALIVE_SECONDS, heads.could_begin_request)
-                if data is None:
-                    break
-                exchange = Http1Exchange(stream, *heads.parse_request(data), can_reset=can_reset)
-            except heads.BadMessage as error:
-                verdict = replies.not_understood(error)
-                on_malformed(verdict)
-                response, body = replies.refusal_response(verdict, None, 400)
-                stream.write(heads.response_bytes(response, b"Connection: close\r\n") + body)
-                await _discard_input(stream)
-                break
-            await handle(exchange)
-            if not exchange.reusable:
-                if exchange.truncated:
-                    stream.close(notify=False)
-                elif not exchange.body.done or stream.buffered:
-                    await _discard_input(stream)
-                break
-            if stream.buffered:
-                await asyncio.sleep(0)  # a pipelining client must not keep the process to itself
-    except ClientFailed:
-        pass
+        with suppress(ClientFailed):
+            await _Server(stream, handle, on_malformed, can_reset=can_reset).serve()
+        stream.close()
+        await stream.wait_closed()  # until then it counts among its sandbox's connections
     except BaseException:
         stream.abort()
         raise
-    stream.close()
 
 
 async def _discard_input(stream: Stream) -> None:

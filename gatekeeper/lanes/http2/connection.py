@@ -107,7 +107,7 @@ class Http2Stream:
             await self._connection.wait_for_room()
             room = min(self._window(), len(self._unsent), _TURN_BYTES)
             if room <= 0:
-                await self.until(lambda: self.failure is None and self._window() > 0)
+                await self.until(self._may_send)
                 continue
             data, size = bytes(self._unsent[:room]), self._protocol.max_outbound_frame_size
             del self._unsent[:room]
@@ -173,6 +173,13 @@ class Http2Stream:
                 self.fail(f"the stream was reset ({getattr(event.error_code, 'name', event.error_code)})")
         self.wake()
 
+    def _may_send(self) -> bool:
+        if self.failure is None and self._window() > 0:
+            return True
+        if self._connection.deaf:
+            self.fail("the connection was closed")  # so no window will ever open
+        return False
+
     def _window(self) -> int:
         window: int = self._act(self._protocol.local_flow_control_window)
         return window
@@ -191,6 +198,7 @@ class Connection:
         self.fault = stream.fault
         self.streams: dict[int, Http2Stream] = {}
         self.closing = False  # no new streams
+        self.deaf = False  # no more frames will be read
         self.protocol = _Protocol(H2Configuration(client_side, validate_outbound_headers=False))
         self._stream = stream
         self._loop = asyncio.get_running_loop()
@@ -217,6 +225,12 @@ class Connection:
     def queue(self) -> None:
         """Like `send_soon`, but what is waiting counts at once against the room that is left."""
         self._stream.write(self.protocol.data_to_send())
+        self.send_soon()
+
+    def nudge(self) -> None:
+        """Send a frame that asks for no answer."""
+        with suppress(H2Error):
+            self.protocol.increment_flow_control_window(1)
         self.send_soon()
 
     async def wait_for_room(self) -> None:
@@ -247,10 +261,11 @@ class Connection:
         except self.fault as error:
             reason = str(error)
         finally:
-            self.closing = True
+            self.closing = self.deaf = True
             for stream in self.streams.values():
                 if not stream.received_all or self._stream.closed or self.protocol.config.client_side:
                     stream.fail(reason)
+                stream.wake()
 
     def close(self, code: ErrorCodes = ErrorCodes.NO_ERROR) -> None:
         self.closing = True

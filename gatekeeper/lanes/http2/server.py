@@ -84,6 +84,7 @@ class _Server:
         on_malformed: Callable[[Verdict], None],
         resets: Bucket | None,
     ) -> None:
+        self._stream = stream
         self._connection = Connection(stream, client_side=False)
         self._scheme = scheme
         self._handle = handle
@@ -93,19 +94,24 @@ class _Server:
         self._by_stream: dict[int, asyncio.Task[None]] = {}
 
     async def serve(self) -> None:
-        code, grace = ErrorCodes.NO_ERROR, 0.0
+        code = ErrorCodes.NO_ERROR
+        self._stream.when_gone(self._tasks.cancel)
         try:
             await self._connection.run(limits.KEEP_ALIVE_SECONDS, self._on_event)
-            grace = limits.DISCARD_SECONDS  # a client that has only closed its sending side still gets replies
+            if self._tasks and not self._stream.closed:
+                # A client that has only closed its sending side still gets replies. One that has closed
+                # both answers a frame with a reset.
+                self._connection.nudge()
+                await self._tasks.wait()
         except ProtocolBroken as error:
             self._on_malformed(refusal(f"the client's connection was closed: {error}"))
             code = ErrorCodes.PROTOCOL_ERROR
         finally:
             try:
-                await self._tasks.stop(grace)
-            finally:
                 await self._tasks.stop()
+            finally:
                 self._connection.close(code)
+        await self._stream.wait_closed()  # until then it counts among its sandbox's connections
 
     def _on_event(self, event: events.Event) -> None:
         if isinstance(event, events.RequestReceived):

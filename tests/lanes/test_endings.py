@@ -1,0 +1,108 @@
+"""How a connection's end is seen, with events in an order that a real server only sometimes produces."""
+
+import asyncio
+import select
+import socket
+import struct
+
+import pytest
+import uvloop
+
+from gatekeeper.ipc.wire import UpstreamFailed
+from gatekeeper.lanes import replies
+from gatekeeper.lanes.http1 import server
+from gatekeeper.lanes.stream import ClientFailed, Stream
+from gatekeeper.lanes.tunnel import tunnel
+from gatekeeper.records.recorder import Crossing
+
+
+@pytest.fixture
+def connect():
+    """Makes loopback connections: gatekeeper's end, then the peer's."""
+    made = []
+
+    def connect():
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            far = socket.create_connection(listener.getsockname(), timeout=20)
+            near, _ = listener.accept()
+        near.setblocking(False)
+        made.extend((near, far))
+        return near, far
+
+    yield connect
+    for sock in made:
+        sock.close()
+
+
+def say_and_close(far, near, data, *, reset):
+    """Returns once the end has arrived, without letting the event loop run."""
+    far.sendall(data)
+    far.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", reset, 0))
+    far.close()
+    poll = select.poll()
+    poll.register(near, select.POLLRDHUP)
+    assert poll.poll(20_000)
+
+
+async def read_all(stream):
+    data = b""
+    try:
+        while await stream.wait():
+            data += stream.take()
+    except UpstreamFailed:
+        return data, "broken"
+    finally:
+        stream.abort()
+    return data, "ended"
+
+
+@pytest.mark.parametrize(("reset", "ending"), [(True, "broken"), (False, "ended")])
+def test_a_reset_that_arrives_with_the_last_bytes_is_not_a_clean_end(connect, reset, ending):
+    async def play():
+        near, far = connect()
+        stream = await Stream.over(near, UpstreamFailed)
+        say_and_close(far, near, b"half", reset=reset)
+        return await read_all(stream)
+
+    assert uvloop.run(play()) == (b"half", ending)
+
+
+def test_what_a_server_said_before_a_write_failed_can_still_be_read(connect):
+    async def play():
+        near, far = connect()
+        stream = await Stream.over(near, UpstreamFailed)
+        say_and_close(far, near, b"413", reset=True)
+        stream.write(b"more of the upload")
+        stream.send()
+        return await read_all(stream)
+
+    assert uvloop.run(play()) == (b"413", "broken")
+
+
+def test_a_tunnel_passes_on_a_reset_that_a_write_discovered(connect):
+    (client, client_peer), (upstream, server_peer) = connect(), connect()
+    say_and_close(server_peer, upstream, b"half", reset=True)
+    uvloop.run(tunnel(client, upstream, b"request", Crossing("tcp", "a.test", 1), 20))
+    client.close()
+    assert client_peer.recv(100) == b"half"
+    with pytest.raises(ConnectionResetError):
+        client_peer.recv(100)
+
+
+def test_a_connection_is_being_served_until_its_last_bytes_have_left():
+    async def handle(exchange):
+        await replies.send_reply(exchange, replies.json_response(200, "x" * 40_000))
+
+    async def play():
+        near, far = socket.socketpair()
+        with far:
+            near.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+            far.sendall(b"GET / HTTP/1.0\r\n\r\n")
+            serving = asyncio.create_task(server.serve(await Stream.over(near, ClientFailed), handle, print))
+            await asyncio.to_thread(far.recv, 1)
+            assert not serving.done()
+            with far.makefile("rb") as file:
+                assert (await asyncio.to_thread(file.read)).endswith(b'x"\n')
+            await serving
+
+    uvloop.run(play())
