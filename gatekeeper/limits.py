@@ -24,6 +24,7 @@ CONNECTIONS = 1024
 REQUESTS = 1024  # in progress at once, over both versions of HTTP
 LOCAL_PORTS = 32
 IDLE_UPSTREAMS = 64
+ABANDONED_DIALS = 1024  # still under way, though their requests were cancelled
 PENDING_QUERIES = 256
 SPOOLED_BYTES = 64 * MIB  # request bodies held while their approval is looked up
 SIGNED_BODY_BYTES = 32 * MIB  # one body held to be hashed for AWS; all of them count as SPOOLED_BYTES do

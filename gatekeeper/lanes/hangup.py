@@ -17,7 +17,7 @@ from gatekeeper import limits
 class HangupWatch:
     """Calls `gone` once, if the peer goes between `start` and `stop`. Stop it before closing the socket."""
 
-    def __init__(self, sock: Any, gone: Callable[[], None]) -> None:
+    def __init__(self, sock: Any, gone: Callable[[], object]) -> None:
         self._sock = sock
         self._gone = gone
         self._timer: asyncio.TimerHandle | None = None

@@ -105,7 +105,8 @@ class Relay(ABC):
             call = call or await self.upstreams.open(route, crossing)
             crossing.address = call.address
             try:
-                self.recorder.allowed(crossing, verdict)
+                if crossing.record is None:
+                    self.recorder.allowed(crossing, verdict)
             except GatekeeperError:
                 call.release(complete=False)
                 raise

@@ -62,7 +62,7 @@ class Stream(asyncio.Protocol):
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = 0.0
         self._hangup: HangupWatch | None = None
-        self._when_gone: Callable[[], None] | None = None
+        self._when_gone: Callable[[], object] | None = None
         self._lost = asyncio.Event()
 
     @staticmethod
@@ -96,7 +96,7 @@ class Stream(asyncio.Protocol):
     def protocol(self) -> str | None:
         return self._tls.selected_alpn_protocol() if self._tls else None
 
-    def when_gone(self, callback: Callable[[], None]) -> None:
+    def when_gone(self, callback: Callable[[], object]) -> None:
         """Have it called once the peer can no longer be answered. Closing its sending side is not that."""
         self._when_gone = callback
         if self._lost.is_set():

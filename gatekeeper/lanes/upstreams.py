@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Hashable
+from copy import copy
 from functools import partial
 
 from gatekeeper import limits
-from gatekeeper.ipc import messages
 from gatekeeper.ipc.channel import Peer
 from gatekeeper.ipc.wire import UpstreamFailed
+from gatekeeper.lanes.dialling import Dials
 from gatekeeper.lanes.exchange import Body, Call, Response, Sink
 from gatekeeper.lanes.http1.client import Http1Call
 from gatekeeper.lanes.http1.idle import IdleStreams
@@ -36,26 +37,11 @@ class Route:
 
 class Upstreams:
     def __init__(self, control: Peer, sandbox: str, recorder: Recorder, roots: Roots) -> None:
-        self._control = control
-        self._sandbox = sandbox
-        self._recorder = recorder
+        self.dials = Dials(control, sandbox, recorder)
         self._roots = roots
         self._idle = IdleStreams()
         self._shared = SharedConnections()
         self._opening: dict[Hashable, asyncio.Event] = {}
-
-    async def dial(
-        self, host: str, port: int, verdict: Verdict, crossing: Crossing, *, forwarded: bool = False
-    ) -> messages.Dialled:
-        """Raises Refused; or UpstreamFailed, after recording that the crossing was allowed."""
-        dial = messages.Dial(self._sandbox, host, port, verdict.rules, forwarded)
-        try:
-            dialled = await self._control.call(dial, messages.Dialled, limits.DIAL_SECONDS)
-        except UpstreamFailed:
-            self._recorder.allowed(crossing, verdict)
-            raise
-        crossing.address = dialled.address
-        return dialled
 
     def reuse(self, route: Route, *, repeatable: bool) -> Call | None:
         if route.key is None:
@@ -70,13 +56,21 @@ class Upstreams:
         return None if found is None else self._http1(route, *found, reused=True)
 
     async def open(self, route: Route, crossing: Crossing) -> Call:
+        """The crossing has been recorded if a connection was dialled for it."""
         settled = asyncio.Event()
         # A burst of streams waits for the first one's connection, instead of each making its own.
-        first = self._opening.setdefault(route.key, settled) if route.http2 and route.key is not None else settled
-        if first is not settled:
-            await first.wait()
+        while route.http2 and route.key is not None:
+            if (first := self._opening.setdefault(route.key, settled)) is settled:
+                break
+            try:
+                await first.wait()
+            except asyncio.CancelledError:
+                self.dials.record_abandoned(copy(crossing), route.verdict)
+                raise
             if shared := self._shared.call(route.key):
                 return shared
+            if route.key not in self._shared:  # the server does not speak HTTP/2, or was not reached
+                break
 
         def settle() -> None:
             settled.set()
@@ -85,7 +79,9 @@ class Upstreams:
 
         try:
             request = route.request
-            dialled = await self.dial(request.host, request.port, route.verdict, crossing, forwarded=route.forwarded)
+            dialled = await self.dials.dial(
+                request.host, request.port, route.verdict, crossing, forwarded=route.forwarded
+            )
             stream = await Stream.over(dialled.socket.into_socket(), UpstreamFailed)
         except BaseException:
             settle()
@@ -93,6 +89,7 @@ class Upstreams:
         return _FirstCall(stream, dialled.address, partial(self._negotiate, route, stream, dialled.address), settle)
 
     async def close(self) -> None:
+        await self.dials.close()
         self._idle.close()
         await self._shared.close()
 

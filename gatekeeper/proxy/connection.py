@@ -157,9 +157,8 @@ class Connection:
             raise Refused(verdict)
         if verdict.decision == "ask":
             verdict = await relay.asker.for_connection(verdict, crossing, site.port)
-        dialled = await relay.upstreams.dial(site.host, site.port, verdict, crossing)
+        dialled = await relay.upstreams.dials.dial(site.host, site.port, verdict, crossing)
         with dialled.socket.into_socket() as upstream:
-            relay.recorder.allowed(crossing, verdict)
             await tunnel(self._sock, upstream, first, crossing, site.silence(verdict))
 
     def _turn_away(self, alert: bytes) -> None:

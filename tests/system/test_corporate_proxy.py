@@ -108,3 +108,21 @@ def test_a_wrong_password_is_a_502_and_nothing_goes_direct(start, proxied, world
     assert (reply.status, "corporate proxy" in reply.json["reason"]) == (502, True)
     assert box.get("http://docs.forge.test/").status in (401, 502)  # tinyproxy says 401 where others say 407
     assert not world.forge.connections
+
+
+@pytest.mark.parametrize("host", ["docs.forge.test", "api.forge.test"])
+def test_a_sandbox_that_ends_while_connect_is_unanswered_leaves_a_record(start, world, host):
+    requests = []
+
+    def never_answer(connection):
+        requests.append(connection.recv(4096))
+        connection.recv(1)
+
+    world.tcp_server(never_answer, 3128)
+    daemon = start("proxy", proxy=SPARE)
+    box = daemon.sandbox()
+    box.sh(f"curl -s https://{host}/ >/dev/null 2>&1 &")
+    assert eventually(lambda: requests)[0].startswith(f"CONNECT {host}:443 ".encode())
+    box.end()
+    assert [(record["host"], record["decision"]) for record in daemon.crossings()] == [(host, "allow")]
+    assert "sandbox ended" in daemon.outcomes()[0]["error"]

@@ -8,6 +8,7 @@ import pytest
 
 from gatekeeper import limits
 from tests.lab.daemon import TOKEN
+from tests.lab.http2 import Http2Client
 from tests.lab.sandbox import read_reply
 from tests.lab.waiting import eventually
 from tests.lab.world import SPARE
@@ -160,3 +161,41 @@ def test_a_host_that_moves_is_followed_and_open_connections_stay(box, world):
         eventually(lambda: box.get("http://raw.forge.test/").status == 200)
         moved.set()
         assert read_reply(sock).body == b"old"
+
+
+@pytest.fixture
+def slow_lookup(world, monkeypatch):
+    """Gives two events: a look-up has begun, and it may be answered."""
+    begun, proceed, resolve = threading.Event(), threading.Event(), world.dns.resolve
+
+    def held(*arguments):
+        begun.set()
+        proceed.wait(20)
+        return resolve(*arguments)
+
+    monkeypatch.setattr(world.dns, "resolve", held)
+    yield begun, proceed
+    proceed.set()
+
+
+@both_routes
+@pytest.mark.parametrize(("server", "decision"), [("forge", "allow"), ("cloud", "deny")])
+def test_a_request_cancelled_during_its_dial_is_recorded_as_the_dial_turns_out(
+    daemon, box, world, slow_lookup, path, server, decision
+):
+    begun, proceed = slow_lookup
+    server = getattr(world, server)
+    world.dns.zone["api.forge.test"] = [server.address]
+    with Http2Client.to(box, "api.forge.test") as client:
+        number = client.start("GET", path)
+        assert begun.wait(20)
+        client.protocol.reset_stream(number)
+        assert client.request("PUT", "/refused").status == 403  # so the reset has been read
+        proceed.set()
+        (record,) = eventually(lambda: daemon.crossings(path=path))
+    assert (record["decision"], record["address"]) == (decision, server.address)
+    if decision == "allow":
+        eventually(lambda: server.connections == [443])
+    else:
+        assert (record["severity"], server.connections) == ("critical", [])
+    assert not server.requests

@@ -70,6 +70,9 @@ class SharedConnections:
         self._open: dict[Hashable, dict[Connection, str | None]] = {}
         self._readers = Tasks()
 
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._open
+
     def call(self, key: Hashable) -> Http2Call | None:
         for connection, address in self._open.get(key, {}).items():
             protocol = connection.protocol

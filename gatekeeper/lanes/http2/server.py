@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 
 from h2 import events
 from h2.errors import ErrorCodes
@@ -95,7 +96,8 @@ class _Server:
 
     async def serve(self) -> None:
         code = ErrorCodes.NO_ERROR
-        self._stream.when_gone(self._tasks.cancel)
+        # A request that has only just arrived gets its turn first, so that it is judged and recorded.
+        self._stream.when_gone(partial(asyncio.get_running_loop().call_soon, self._tasks.cancel))
         try:
             await self._connection.run(limits.KEEP_ALIVE_SECONDS, self._on_event)
             if self._tasks and not self._stream.closed:
@@ -103,6 +105,7 @@ class _Server:
                 # both answers a frame with a reset.
                 self._connection.nudge()
                 await self._tasks.wait()
+            await asyncio.sleep(0)
         except ProtocolBroken as error:
             self._on_malformed(refusal(f"the client's connection was closed: {error}"))
             code = ErrorCodes.PROTOCOL_ERROR
