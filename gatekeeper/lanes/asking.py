@@ -1,5 +1,6 @@
 """The lanes' side of an approval."""
 
+import asyncio
 import hashlib
 
 from msgspec.structs import replace
@@ -11,6 +12,12 @@ from gatekeeper.lanes.exchange import Exchange
 from gatekeeper.lanes.transfer import CONTINUE
 from gatekeeper.policy.model import Refused, Request, Verdict, refusal
 from gatekeeper.records.recorder import Crossing
+
+_UNENDING = refusal(
+    f"a body that needs approval must end within {limits.ASKED_BODY_SECONDS:g} seconds, "
+    f"and may not pause for {limits.ASKED_BODY_PAUSE_SECONDS:g}",
+    "Send the whole body at once. A streaming call cannot be approved; it needs a rule that allows it.",
+)
 
 
 class Asker:
@@ -55,6 +62,8 @@ class Asker:
             raise Refused(too_large)
         if head.expects_continue and not body.done:
             await exchange.send_interim(CONTINUE)
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + limits.ASKED_BODY_SECONDS
         while True:
             data = body.take()
             spool += data
@@ -65,7 +74,11 @@ class Asker:
                 raise Refused(refusal("too many bodies that need approval are arriving at once", "Send fewer."))
             if body.done:
                 return
-            await body.wait()
+            try:
+                async with asyncio.timeout_at(min(deadline, clock() + limits.ASKED_BODY_PAUSE_SECONDS)):
+                    await body.wait()
+            except TimeoutError:
+                raise Refused(replace(_UNENDING, rules=verdict.rules)) from None
 
     async def _ask(self, ask: messages.Ask, verdict: Verdict, crossing: Crossing) -> Verdict:
         answer = await self._control.call(ask, messages.Answer)

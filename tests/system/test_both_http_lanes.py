@@ -150,3 +150,20 @@ def test_http2_cannot_smuggle_a_request_to_an_http1_server(serve, world):
     assert [(r.target, r.body) for r in world.forge.requests if r.body or r.method != "PUT"] == [
         ("/keyed/honest", smuggled.encode())
     ]
+
+
+def test_a_body_that_needs_approval_and_never_ends_is_refused(serve, world):
+    daemon = serve(CONFIG)
+    box = daemon.sandbox()
+    with box.tls(API) as sock, Http2Client.to(box, API) as client:
+        sock.sendall(f"POST /deploy HTTP/1.1\r\nHost: {API}\r\nTransfer-Encoding: chunked\r\n\r\n1\r\na\r\n".encode())
+        unending, ending = client.start("POST", "/deploy", end=False), client.start("POST", "/deploy", end=False)
+        client.send(unending, b"a", end=False)
+        client.send(ending, b"b")
+        assert dict(client.finish(ending).headers)["gatekeeper-decision"] == "ask"
+        assert dict(client.finish(unending).headers)["gatekeeper-decision"] == "deny"
+        assert "must end within" in read_reply(sock).json["reason"]
+    assert [(record["rule"], "must end" in record["reason"]) for record in daemon.violations()] == [
+        ("deploys", True)
+    ] * 2
+    assert (len(daemon.approvals()), world.forge.connections) == (1, [])
