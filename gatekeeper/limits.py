@@ -13,15 +13,21 @@ PATH_READINGS = 32
 STREAM_BUFFER_BYTES = 256 * KIB  # reading stops once this much is waiting
 DISCARDED_BODY_BYTES = 64 * MIB  # read from a refused upload, so that its sender gets to see the refusal
 HTTP2_STREAMS = 256  # at once, on one connection
-HTTP2_WINDOW_BYTES = 512 * KIB  # what one stream may have waiting
+HTTP2_FIRST_WINDOW_BYTES = 64 * KIB - 1  # what any stream may have waiting: the protocol's default
+HTTP2_WINDOW_BYTES = 512 * KIB  # what a busy stream may, while HTTP2_SANDBOX_WINDOW_BYTES lasts
 HTTP2_UNSENT_BYTES = 1 * MIB  # a peer this far behind is not read from; bodies alone stay well below it
-HTTP2_RESET_BURST = 500
+HTTP2_RESET_BURST = 500  # of streams that have had no response yet
 HTTP2_RESETS_PER_SECOND = 50
+REPLAY_BYTES = 1 * MIB  # of a body, kept in case an HTTP/2 server says that it did not take the request
+SEND_ATTEMPTS = 10  # for such a request
 DNS_QUERY_BYTES = 4 * KIB
 
 # Per sandbox.
 CONNECTIONS = 1024
 REQUESTS = 1024  # in progress at once, over both versions of HTTP
+HTTP2_SANDBOX_STREAMS = REQUESTS + HTTP2_STREAMS  # over all connections; the surplus carries refusals
+HTTP2_SANDBOX_WINDOW_BYTES = 32 * MIB  # lent to busy streams, beyond their first windows
+REPLAY_SANDBOX_BYTES = 16 * MIB
 LOCAL_PORTS = 32
 IDLE_UPSTREAMS = 64
 ABANDONED_DIALS = 1024  # still under way, though their requests were cancelled

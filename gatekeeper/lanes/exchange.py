@@ -4,7 +4,12 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from gatekeeper.ipc.wire import UpstreamFailed
 from gatekeeper.policy.model import Headers, Request, Scheme
+
+
+class NotTaken(UpstreamFailed):
+    """The server said that it did not act on the request, so any method may be sent again (RFC 9113, 8.7)."""
 
 
 class Origin(Struct, frozen=True):

@@ -3,6 +3,7 @@
 import logging
 import time
 from abc import ABC, abstractmethod
+from itertools import count
 
 from gatekeeper import limits
 from gatekeeper.errors import GatekeeperError
@@ -11,7 +12,8 @@ from gatekeeper.ipc.wire import UpstreamFailed
 from gatekeeper.lanes import replies
 from gatekeeper.lanes.agreement import agreed_request
 from gatekeeper.lanes.asking import Asker
-from gatekeeper.lanes.exchange import Body, Exchange, Origin, WholeBody
+from gatekeeper.lanes.exchange import Body, Call, Exchange, NotTaken, Origin, WholeBody
+from gatekeeper.lanes.replay import Replay
 from gatekeeper.lanes.stream import ClientFailed
 from gatekeeper.lanes.transfer import Screen, Transfer
 from gatekeeper.lanes.upstreams import Route, Upstreams
@@ -100,23 +102,48 @@ class Relay(ABC):
         forwarded = self.judge.is_forwarded(request, verdict)
         # A grant is spent by now, so an approved request does not risk a connection that has gone stale.
         route = Route(request, verdict, http2=exchange.multiplexed, forwarded=forwarded, once=asked)
+        # Only HTTP/2 can say that a request was not taken.
+        replay = Replay(body, self.upstreams.allowance.replay_bytes) if route.http2 and not asked else None
+        when_heard = replay.forget if replay else None
         call = self.upstreams.reuse(route, repeatable=repeatable)
-        while True:
-            call = call or await self.upstreams.open(route, crossing)
+        try:
+            for attempt in count(1):
+                call = await self._recorded_call(call, route, crossing)
+                transfer = Transfer(
+                    exchange, call, crossing, screen, pass_trailers=pass_trailers, when_heard=when_heard
+                )
+                try:
+                    await transfer.run(outgoing, replay or body, site.silence(verdict), invite_body=invite_body)
+                    return
+                except NotTaken as error:
+                    if attempt >= limits.SEND_ATTEMPTS or replay is None or not replay.rewind():
+                        raise
+                    self._start_again(crossing, str(error))
+                    call = self.upstreams.reuse(route, repeatable=repeatable)
+                except UpstreamFailed as error:
+                    stale = call.reused and not call.heard and not error.timed_out
+                    if attempt >= limits.SEND_ATTEMPTS or not (repeatable and stale):
+                        raise
+                    self._start_again(crossing, "the server had closed the idle connection")
+                    call = None
+        finally:
+            if replay is not None:
+                replay.forget()
+
+    async def _recorded_call(self, reused: Call | None, route: Route, crossing: Crossing) -> Call:
+        call = reused or await self.upstreams.open(route, crossing)
+        if crossing.record is None:
             crossing.address = call.address
             try:
-                if crossing.record is None:
-                    self.recorder.allowed(crossing, verdict)
+                self.recorder.allowed(crossing, route.verdict)
             except GatekeeperError:
                 call.release(complete=False)
                 raise
-            try:
-                transfer = Transfer(exchange, call, crossing, screen, pass_trailers=pass_trailers)
-                await transfer.run(outgoing, body, site.silence(verdict), invite_body=invite_body)
-                return
-            except UpstreamFailed as error:
-                if not (repeatable and call.reused and not call.heard and not error.timed_out):
-                    raise
-            crossing.error = "the server had closed the idle connection; sent again"
-            self.recorder.finished(crossing)
-            crossing.error = crossing.record = call = None
+        return call
+
+    def _start_again(self, crossing: Crossing, reason: str) -> None:
+        """Each attempt has a record of its own."""
+        crossing.error = f"{reason}; sent again"
+        self.recorder.finished(crossing)
+        crossing.error = crossing.record = crossing.address = None
+        crossing.bytes_sent = 0

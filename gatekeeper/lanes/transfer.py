@@ -22,13 +22,21 @@ type Screen = Callable[[Response, Body], tuple[Response, Body]]
 
 class Transfer:
     def __init__(
-        self, exchange: Exchange, call: Call, crossing: Crossing, screen: Screen | None = None, *, pass_trailers: bool
+        self,
+        exchange: Exchange,
+        call: Call,
+        crossing: Crossing,
+        screen: Screen | None = None,
+        *,
+        pass_trailers: bool,
+        when_heard: Callable[[], None] | None = None,
     ) -> None:
         self._exchange = exchange
         self._call = call
         self._crossing = crossing
         self._screen = screen
         self._pass_trailers = pass_trailers
+        self._when_heard = when_heard
         self._answered = False  # the whole response has been passed on
 
     async def run(self, request: Request, body: Body, silence: float, *, invite_body: bool) -> None:
@@ -91,6 +99,8 @@ class Transfer:
     async def _download(self, request: Request) -> None:
         for _ in range(limits.INTERIM_RESPONSES):
             response, body = await self._call.response()
+            if self._when_heard is not None:
+                self._when_heard()
             if self._screen is not None:
                 response, body = self._screen(response, body)
             if response.status >= 200 or response.status == 101:

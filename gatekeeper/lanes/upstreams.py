@@ -8,6 +8,7 @@ from functools import partial
 from gatekeeper import limits
 from gatekeeper.ipc.channel import Peer
 from gatekeeper.ipc.wire import UpstreamFailed
+from gatekeeper.lanes.allowance import Allowance
 from gatekeeper.lanes.dialling import Dials
 from gatekeeper.lanes.exchange import Body, Call, Response, Sink
 from gatekeeper.lanes.http1.client import Http1Call
@@ -35,13 +36,20 @@ class Route:
         self.key = None if once else (request.scheme, request.host, request.port, verdict.credential, verdict.rules)
 
 
+class _Opening(asyncio.Event):
+    """Set once a new connection's protocol is known, or it has failed."""
+
+    shared = False
+
+
 class Upstreams:
     def __init__(self, control: Peer, sandbox: str, recorder: Recorder, roots: Roots) -> None:
         self.dials = Dials(control, sandbox, recorder)
+        self.allowance = Allowance()
         self._roots = roots
         self._idle = IdleStreams()
-        self._shared = SharedConnections()
-        self._opening: dict[Hashable, asyncio.Event] = {}
+        self._shared = SharedConnections(self.allowance)
+        self._opening: dict[Hashable, _Opening] = {}
 
     def reuse(self, route: Route, *, repeatable: bool) -> Call | None:
         if route.key is None:
@@ -57,7 +65,7 @@ class Upstreams:
 
     async def open(self, route: Route, crossing: Crossing) -> Call:
         """The crossing has been recorded if a connection was dialled for it."""
-        settled = asyncio.Event()
+        settled = _Opening()
         # A burst of streams waits for the first one's connection, instead of each making its own.
         while route.http2 and route.key is not None:
             if (first := self._opening.setdefault(route.key, settled)) is settled:
@@ -69,7 +77,7 @@ class Upstreams:
                 raise
             if shared := self._shared.call(route.key):
                 return shared
-            if route.key not in self._shared:  # the server does not speak HTTP/2, or was not reached
+            if not first.shared:  # the server does not speak HTTP/2, or was not reached
                 break
 
         def settle() -> None:
@@ -86,19 +94,21 @@ class Upstreams:
         except BaseException:
             settle()
             raise
-        return _FirstCall(stream, dialled.address, partial(self._negotiate, route, stream, dialled.address), settle)
+        negotiate = partial(self._negotiate, route, stream, dialled.address, settled)
+        return _FirstCall(stream, dialled.address, negotiate, settle)
 
     async def close(self) -> None:
         await self.dials.close()
         self._idle.close()
         await self._shared.close()
 
-    async def _negotiate(self, route: Route, stream: Stream, address: str | None) -> Call:
+    async def _negotiate(self, route: Route, stream: Stream, address: str | None, opening: _Opening) -> Call:
         secure = route.request.scheme == "https"
         if secure:
             await stream.start_tls(self._roots.context(http2=route.http2), route.request.host)
         # Without TLS, a client that spoke HTTP/2 unprompted knows that its server does.
         if stream.protocol == "h2" or (route.http2 and not secure):
+            opening.shared = True
             return self._shared.adopt(route.key, stream, address)
         return self._http1(route, stream, address, reused=False)
 

@@ -9,6 +9,7 @@ from gatekeeper import limits
 from gatekeeper.ipc import messages
 from gatekeeper.ipc.channel import Peer
 from gatekeeper.ipc.wire import Done, UpstreamFailed
+from gatekeeper.lanes.allowance import Allowance
 from gatekeeper.lanes.exchange import Call, Exchange, Origin
 from gatekeeper.lanes.http1.client import Http1Call
 from gatekeeper.lanes.http1.idle import IdleStreams
@@ -24,11 +25,11 @@ from gatekeeper.records.recorder import Crossing
 class BrokerLanes:
     """One sandbox's sockets to the broker. Each carries the version of HTTP that the client spoke."""
 
-    def __init__(self, broker: Peer, sandbox: str) -> None:
+    def __init__(self, broker: Peer, sandbox: str, allowance: Allowance) -> None:
         self._broker = broker
         self._sandbox = sandbox
         self._idle = IdleStreams()
-        self._shared = SharedConnections()
+        self._shared = SharedConnections(allowance)
         self._opening = asyncio.Lock()
 
     async def hand_over(self, exchange: Exchange, request: Request, crossing: Crossing, silence: float) -> None:

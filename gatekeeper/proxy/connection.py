@@ -146,7 +146,7 @@ class Connection:
         handle = partial(relay.handle, origin=Origin(scheme, site.host, site.port))
         on_malformed = partial(relay.recorder.refused, Crossing("http", site.host, site.port))
         if http2:
-            await http2_server.serve(stream, scheme, handle, on_malformed)
+            await http2_server.serve(stream, scheme, handle, on_malformed, allowance=relay.upstreams.allowance)
         else:
             await http1_server.serve(stream, handle, on_malformed)
 

@@ -17,7 +17,7 @@ class ProxyRelay(Relay):
     def __init__(self, judge: Judge, recorder: Recorder, control: Peer, broker: Peer, upstreams: Upstreams) -> None:
         super().__init__(judge, recorder, control, upstreams)
         self._control = control
-        self._broker = BrokerLanes(broker, judge.sandbox.id)
+        self._broker = BrokerLanes(broker, judge.sandbox.id, upstreams.allowance)
 
     async def dispatch(self, exchange: Exchange, request: Request, crossing: Crossing) -> None:
         if request.host == INTERNAL_NAME:

@@ -1,4 +1,4 @@
-"""A blocking HTTP/2 client that will send whatever it is told to."""
+"""A blocking HTTP/2 client that will send whatever it is told to, and a server to match."""
 
 import http.client
 from collections import defaultdict
@@ -110,3 +110,18 @@ class Http2Client:
                     self.closed = True
         if not self.closed:
             self.flush()
+
+
+def serve_http2(sock, respond):
+    """Call `respond(protocol, stream number, body)` for each whole request, until the client closes."""
+    protocol, bodies = H2Connection(H2Configuration(client_side=False)), defaultdict(bytearray)
+    protocol.initiate_connection()
+    while data := sock.recv(1 << 16):
+        for event in protocol.receive_data(data):
+            match event:
+                case events.DataReceived():
+                    bodies[event.stream_id] += event.data
+                    protocol.acknowledge_received_data(event.flow_controlled_length, event.stream_id)
+                case events.StreamEnded():
+                    respond(protocol, event.stream_id, bytes(bodies.pop(event.stream_id, b"")))
+        sock.sendall(protocol.data_to_send())

@@ -10,10 +10,11 @@ import time
 
 import pytest
 from h2.errors import ErrorCodes
+from h2.settings import SettingCodes
 
 from gatekeeper import limits
 from tests.lab.daemon import TOKEN
-from tests.lab.http2 import Http2Client
+from tests.lab.http2 import Http2Client, serve_http2
 from tests.lab.processes import peak_memory
 from tests.lab.programs import running
 from tests.lab.waiting import eventually
@@ -253,3 +254,102 @@ def test_a_client_that_never_reads_its_acknowledgements_is_not_read_from(daemon,
             for _ in range(64 * MIB // len(pings)):
                 client.sock.sendall(pings)
         assert box.get("https://terminated.forge.test/").status == 200
+
+
+def test_resetting_a_stream_that_has_been_answered_is_not_counted(daemon, box, nginx):
+    """gRPC clients do so whenever the server ends a call before they have."""
+    with Http2Client.to(box, "terminated.forge.test") as client:
+        for _ in range(6 * limits.HTTP2_RESET_BURST // 25):
+            for number in [client.start("POST", "/", end=False) for _ in range(25)]:
+                assert client.finish(number).ended
+                client.protocol.reset_stream(number, ErrorCodes.CANCEL)
+        assert client.request("GET", "/").body == b"hello"
+    assert not daemon.violations()
+
+
+@both_routes
+def test_writes_that_a_goaway_left_out_are_sent_again_and_arrive_once(box, nginx, host):
+    with Http2Client.to(box, host) as client:
+        for _ in range(10):
+            burst = [client.start("POST", "/") for _ in range(20)]
+            assert [bytes(client.finish(number).body) for number in burst] == [b"hello"] * 20
+    eventually(lambda: len(nginx()) == 200)
+
+
+@both_routes
+@pytest.mark.parametrize(
+    ("code", "refusals", "size", "status", "attempts"),
+    [
+        (ErrorCodes.REFUSED_STREAM, 2, 5, 200, 3),
+        (ErrorCodes.REFUSED_STREAM, 1, limits.REPLAY_BYTES, 200, 2),
+        (ErrorCodes.REFUSED_STREAM, 1, limits.REPLAY_BYTES + 1, 502, 1),
+        (ErrorCodes.REFUSED_STREAM, 100, 5, 502, limits.SEND_ATTEMPTS),
+        (ErrorCodes.INTERNAL_ERROR, 1, 5, 502, 1),
+    ],
+)
+def test_a_write_is_sent_again_only_if_the_server_did_not_take_it(
+    daemon, box, world, host, code, refusals, size, status, attempts
+):
+    arrived, body = [], (BLOCK * 2)[:size]
+
+    def respond(protocol, number, received):
+        arrived.append(received)
+        if len(arrived) <= refusals:
+            protocol.reset_stream(number, code)
+        else:
+            protocol.send_headers(number, [(":status", "200")], end_stream=True)
+
+    tls = world.server_context()
+    tls.set_alpn_protocols(["h2"])
+    world.tcp_server(lambda sock: serve_http2(sock, respond), 443, tls=tls, name=host)
+    with Http2Client.to(box, host) as client:
+        assert client.request("POST", "/", body=body).status == status
+    assert arrived == [body] * attempts
+    eventually(lambda: [outcome["bytes_sent"] for outcome in daemon.outcomes()] == [size] * attempts)
+
+
+def test_more_connections_do_not_buy_a_sandbox_more_streams_or_memory(daemon, box, world):
+    proxy = daemon.pids()["proxy"]
+    before = peak_memory(proxy)
+    with contextlib.ExitStack() as clients:
+        for _ in range(limits.HTTP2_SANDBOX_STREAMS // limits.HTTP2_STREAMS):
+            sock = box.connect("headers.forge.test", 80)
+            client = clients.enter_context(Http2Client(sock, "headers.forge.test", "http"))
+            client.protocol.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: 0})  # so no refusal can end
+            client.receive()
+            for _ in range(limits.HTTP2_STREAMS):
+                number = client.start("POST", "/", [("x-sudo", "1")], end=False)
+                client.until(lambda client=client, number=number: client.streams[number].headers)
+                client.send(number, BLOCK[: client.protocol.remote_settings.initial_window_size], end=False)
+        assert peak_memory(proxy) - before < 2 * limits.HTTP2_SANDBOX_STREAMS * 64 * 1024
+
+        with Http2Client.to(box, "terminated.forge.test") as surplus:
+            assert surplus.finish(surplus.start("GET", "/")).reset == ErrorCodes.REFUSED_STREAM
+        eventually(lambda: any("HTTP/2 streams open" in record["reason"] for record in daemon.violations()))
+        assert not world.forge.connections
+        with Http2Client.to(daemon.sandbox(), "terminated.forge.test") as neighbour:
+            assert neighbour.request("GET", "/").status == 200
+    with Http2Client.to(box, "terminated.forge.test") as client:
+        eventually(lambda: client.finish(client.start("GET", "/")).ended)
+
+
+def test_busy_streams_get_large_windows_while_the_sandboxs_share_lasts(box, world):
+    world.forge.routes["/up"] = lambda request: request.reply(b"%d" % len(request.rfile.read(MIB)))
+    growth = limits.HTTP2_WINDOW_BYTES - limits.HTTP2_FIRST_WINDOW_BYTES
+    lent = limits.HTTP2_SANDBOX_WINDOW_BYTES // growth
+
+    def upload_a_little(client):
+        number = client.start("PUT", "/up", [("content-length", str(MIB))], end=False)
+        client.send(number, BLOCK[:40_000], end=False)
+        client.until(lambda: client.protocol.local_flow_control_window(number) >= limits.HTTP2_FIRST_WINDOW_BYTES)
+        return number, client.protocol.local_flow_control_window(number) > limits.HTTP2_FIRST_WINDOW_BYTES
+
+    with Http2Client.to(box, "terminated.forge.test") as one, Http2Client.to(box, "preferred.forge.test") as two:
+        wide = [upload_a_little(one) for _ in range(lent)]
+        assert all(widened for _, widened in wide)
+        narrow, widened = upload_a_little(two)
+        assert not widened
+        for client, number in [(two, narrow), (one, wide[0][0])]:
+            client.send(number, BLOCK[40_000:])
+            assert client.finish(number).body == b"%d" % MIB
+        eventually(lambda: upload_a_little(two)[1])

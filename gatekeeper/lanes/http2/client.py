@@ -7,6 +7,7 @@ from h2.errors import ErrorCodes
 
 from gatekeeper import limits
 from gatekeeper.ipc.wire import UpstreamFailed
+from gatekeeper.lanes.allowance import Allowance
 from gatekeeper.lanes.exchange import Body, Response, Sink
 from gatekeeper.lanes.http2.connection import Connection, Http2Stream, ProtocolBroken
 from gatekeeper.lanes.stream import Stream
@@ -66,12 +67,10 @@ class Http2Call:
 class SharedConnections:
     """Open HTTP/2 connections. Requests with the same key share them."""
 
-    def __init__(self) -> None:
+    def __init__(self, allowance: Allowance) -> None:
+        self._allowance = allowance
         self._open: dict[Hashable, dict[Connection, str | None]] = {}
         self._readers = Tasks()
-
-    def __contains__(self, key: Hashable) -> bool:
-        return key in self._open
 
     def call(self, key: Hashable) -> Http2Call | None:
         for connection, address in self._open.get(key, {}).items():
@@ -84,7 +83,7 @@ class SharedConnections:
 
     def adopt(self, key: Hashable | None, stream: Stream, address: str | None) -> Http2Call:
         """Start HTTP/2 on a connection. Without a key, it carries one request only."""
-        connection = Connection(stream, client_side=True)
+        connection = Connection(stream, self._allowance, client_side=True)
         if key is None or len(self._readers) >= limits.IDLE_UPSTREAMS:
             key, connection.closing = None, True
         self._open.setdefault(key, {})[connection] = address

@@ -2,7 +2,8 @@
 
 Memory is bounded by flow control. A stream's window reopens only as its bytes are taken, and they are
 taken only once the last ones have been passed on. The connection's window reopens at once, so that a
-slow stream does not hold up its neighbours.
+slow stream does not hold up its neighbours. Windows start small, and a busy stream borrows a larger one
+from its sandbox's allowance.
 
 Reading goes on while writing is held up: if both ends stopped, as proxy and broker could, neither would
 start again. Instead bodies wait for room before they are framed, so only a peer that provokes replies
@@ -23,12 +24,15 @@ from h2.exceptions import H2Error
 from h2.settings import SettingCodes, Settings
 
 from gatekeeper import limits
+from gatekeeper.lanes.allowance import Allowance
+from gatekeeper.lanes.exchange import NotTaken
 from gatekeeper.lanes.stream import Stream
 from gatekeeper.policy.model import Headers
 
 PREFACE = b"PRI * HTTP/2.0\r\n"
 
 _CONNECTION_WINDOW = 16 * limits.MIB
+_WINDOW_GROWTH = limits.HTTP2_WINDOW_BYTES - limits.HTTP2_FIRST_WINDOW_BYTES
 _TURN_BYTES = 128 * limits.KIB  # of one body, framed before other streams get a turn
 _FRAME_BATCH_BYTES = 32 * limits.KIB  # parsed before other connections get a turn
 
@@ -38,6 +42,8 @@ class ProtocolBroken(Exception):
 
 
 class _Protocol(H2Connection):
+    MAX_CLOSED_STREAMS = 8 * limits.HTTP2_STREAMS  # remembered for late frames; h2's 65,536 take megabytes
+
     def _receive_goaway_frame(self, frame: Any) -> tuple[list[Any], list[events.Event]]:
         # h2 refuses every frame after a GOAWAY, but servers send one ahead of their last responses.
         event = events.ConnectionTerminated()
@@ -57,11 +63,16 @@ class Http2Stream:
         self.silence = limits.SILENCE_SECONDS
         self.received_all = False
         self.sent_all = False
+        self.began_reply = False  # a final response head has been sent
         self.failure: str | None = None
         self._connection = connection
         self._protocol = connection.protocol
         self._received = bytearray()
         self._untaken = 0  # as flow control counts, padding included
+        self._taken = 0
+        self._borrowed = 0
+        self._heard = False  # a response head, even an interim one
+        self._not_taken = False
         self._expected: int | None = None
         self._unsent = bytearray()
         self._ending: Headers | None = None
@@ -82,7 +93,7 @@ class Http2Stream:
         self.done = self.received_all
         if self._untaken and not self.received_all and self.failure is None:
             with suppress(H2Error):
-                self._protocol.increment_flow_control_window(self._untaken, self.number)
+                self._protocol.increment_flow_control_window(self._untaken + self._widen(), self.number)
             self._connection.send_soon()
         self._untaken = 0
         return data
@@ -127,8 +138,7 @@ class Http2Stream:
 
     async def until(self, condition: Callable[[], bool]) -> None:
         while not condition():
-            if self.failure is not None:
-                raise self._connection.fault(self.failure)
+            self._raise_failure()
             remaining = self._last_active + self.silence - self._clock()
             if remaining <= 0:
                 raise self._connection.fault("nothing arrived in time", timed_out=True)
@@ -147,10 +157,17 @@ class Http2Stream:
             self._connection.send_soon()
         self.fail("the stream was closed")
         self._connection.streams.pop(self.number, None)
+        self._connection.allowance.window_bytes.give_back(self._borrowed)
+        self._borrowed = 0
 
     def fail(self, reason: str) -> None:
         self.failure = self.failure or reason
         self.wake()
+
+    def turned_away(self, reason: str) -> None:
+        """The server says that it did not act on the request. That is not believed once it has answered."""
+        self._not_taken = not self._heard
+        self.fail(reason)
 
     def wake(self) -> None:
         self._changed.set()
@@ -162,16 +179,33 @@ class Http2Stream:
                 self._received += event.data
                 self._untaken += event.flow_controlled_length
             case events.ResponseReceived():
+                self._heard = True
                 self.heads.append((list(event.headers), event.stream_ended is not None))
             case events.InformationalResponseReceived() if len(self.heads) <= limits.INTERIM_RESPONSES:
+                self._heard = True
                 self.heads.append((list(event.headers), False))
             case events.TrailersReceived():
                 self.trailers = list(event.headers)
             case events.StreamEnded():
                 self.received_all = True
+            case events.StreamReset(error_code=ErrorCodes.REFUSED_STREAM) if self._protocol.config.client_side:
+                self.turned_away("the server did not take the request (REFUSED_STREAM)")
             case events.StreamReset():
                 self.fail(f"the stream was reset ({getattr(event.error_code, 'name', event.error_code)})")
         self.wake()
+
+    def _raise_failure(self) -> None:
+        if self.failure is not None:
+            raise (NotTaken if self._not_taken else self._connection.fault)(self.failure)
+
+    def _widen(self) -> int:
+        """How much the window grows: once, after half of the first one has been passed on."""
+        self._taken += self._untaken
+        if self._borrowed or self._taken < limits.HTTP2_FIRST_WINDOW_BYTES // 2:
+            return 0
+        if self._connection.allowance.window_bytes.borrow(_WINDOW_GROWTH):
+            self._borrowed = _WINDOW_GROWTH
+        return self._borrowed
 
     def _may_send(self) -> bool:
         if self.failure is None and self._window() > 0:
@@ -185,8 +219,7 @@ class Http2Stream:
         return window
 
     def _act(self, action: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        if self.failure is not None:
-            raise self._connection.fault(self.failure)
+        self._raise_failure()
         try:
             return action(self.number, *arguments, **options)
         except H2Error:
@@ -194,7 +227,8 @@ class Http2Stream:
 
 
 class Connection:
-    def __init__(self, stream: Stream, *, client_side: bool) -> None:
+    def __init__(self, stream: Stream, allowance: Allowance, *, client_side: bool) -> None:
+        self.allowance = allowance
         self.fault = stream.fault
         self.streams: dict[int, Http2Stream] = {}
         self.closing = False  # no new streams
@@ -206,7 +240,7 @@ class Connection:
         self._turn = asyncio.Lock()
         self._unacknowledged = 0
         settings = {
-            SettingCodes.INITIAL_WINDOW_SIZE: limits.HTTP2_WINDOW_BYTES,
+            SettingCodes.INITIAL_WINDOW_SIZE: limits.HTTP2_FIRST_WINDOW_BYTES,
             SettingCodes.MAX_CONCURRENT_STREAMS: limits.HTTP2_STREAMS,
             SettingCodes.MAX_HEADER_LIST_SIZE: limits.HTTP_HEAD_BYTES,
             SettingCodes.ENABLE_PUSH: 0,
@@ -301,7 +335,7 @@ class Connection:
             self.closing = True
             for stream in self.streams.values() if self.protocol.config.client_side else ():
                 if stream.number > (event.last_stream_id or 0):
-                    stream.fail("the server is closing the connection, and did not take the request")
+                    stream.turned_away("the server is closing the connection, and did not take the request")
 
     def _send(self) -> None:
         self._send_scheduled = False

@@ -11,6 +11,7 @@ from h2.errors import ErrorCodes
 
 from gatekeeper import limits
 from gatekeeper.lanes import replies
+from gatekeeper.lanes.allowance import Allowance
 from gatekeeper.lanes.exchange import Body, Exchange, RequestHead, Response, Sink
 from gatekeeper.lanes.http1 import heads
 from gatekeeper.lanes.http2.connection import Connection, Http2Stream, ProtocolBroken
@@ -18,6 +19,10 @@ from gatekeeper.lanes.stream import ClientFailed, Stream
 from gatekeeper.policy.bucket import Bucket
 from gatekeeper.policy.model import Headers, Scheme, Verdict, refusal
 from gatekeeper.tasks import Tasks
+
+_TOO_MANY_STREAMS = refusal(
+    f"the sandbox already has {limits.HTTP2_SANDBOX_STREAMS} HTTP/2 streams open", "Send fewer at once."
+)
 
 
 def read_head(fields: Headers, scheme: Scheme, *, ended: bool) -> tuple[RequestHead, int | None]:
@@ -63,6 +68,7 @@ class Http2Exchange:
         # Ending the stream with the head matters: that is how gRPC tells a status from a message.
         bodiless = body.done or self.head.method == "HEAD" or response.status in (204, 304)
         self._stream.send_head(_fields(response), end=bodiless)
+        self._stream.began_reply = True
         return self._stream
 
     def switch_protocols(self, response: Response) -> tuple[Body, Sink]:
@@ -84,9 +90,10 @@ class _Server:
         handle: Callable[[Exchange], Awaitable[None]],
         on_malformed: Callable[[Verdict], None],
         resets: Bucket | None,
+        allowance: Allowance,
     ) -> None:
         self._stream = stream
-        self._connection = Connection(stream, client_side=False)
+        self._connection = Connection(stream, allowance, client_side=False)
         self._scheme = scheme
         self._handle = handle
         self._on_malformed = on_malformed
@@ -120,16 +127,25 @@ class _Server:
         if isinstance(event, events.RequestReceived):
             number = event.stream_id
             stream = self._connection.streams[number] = Http2Stream(self._connection, number)
+            if not self._connection.allowance.streams.borrow(1):
+                self._on_malformed(_TOO_MANY_STREAMS)
+                stream.close(ErrorCodes.REFUSED_STREAM)
+                return
             task = self._tasks.start(self._exchange(stream, list(event.headers), ended=event.stream_ended is not None))
             self._by_stream[number] = task
             task.add_done_callback(lambda _: self._forget(stream))
         elif isinstance(event, events.StreamReset) and (running := self._by_stream.get(event.stream_id)):
             running.cancel()
-            if self._resets is not None and not self._resets.take(1, time.monotonic()):
+            # A client that waited for a response has not started work faster than it can be done.
+            reset = self._connection.streams.get(event.stream_id)
+            if self._resets is None or reset is None or reset.began_reply:
+                return
+            if not self._resets.take(1, time.monotonic()):
                 raise ProtocolBroken("it reset too many HTTP/2 streams")
 
     def _forget(self, stream: Http2Stream) -> None:
         del self._by_stream[stream.number]
+        self._connection.allowance.streams.give_back(1)
         stream.close(ErrorCodes.NO_ERROR if stream.sent_all else ErrorCodes.INTERNAL_ERROR)
 
     async def _exchange(self, stream: Http2Stream, fields: Headers, *, ended: bool) -> None:
@@ -161,7 +177,10 @@ async def serve(
     on_malformed: Callable[[Verdict], None],
     *,
     limit_resets: bool = True,
+    allowance: Allowance | None = None,
 ) -> None:
-    """Serve until the connection is over, and close it."""
+    """Serve until the connection is over, and close it. Without its sandbox's allowance, it has one of its own."""
     resets = Bucket(limits.HTTP2_RESET_BURST, limits.HTTP2_RESETS_PER_SECOND, time.monotonic())
-    await _Server(stream, scheme, handle, on_malformed, resets if limit_resets else None).serve()
+    await _Server(
+        stream, scheme, handle, on_malformed, resets if limit_resets else None, allowance or Allowance()
+    ).serve()
