@@ -254,7 +254,7 @@ class Stream(asyncio.Protocol):
         self._wake_reader()
 
     def eof_received(self) -> bool:
-        # libuv reports an end, not an error, when a reset arrives together with the last bytes.
+        # uvloop 0.21 reports an end, not an error, when a reset arrives together with the last bytes.
         if error := self._pending_error():
             if error != errno.EPIPE and not self.ended:  # EPIPE: the reset came after a clean end
                 self._failure, self.ended = f"the connection broke: {os.strerror(error)}", True

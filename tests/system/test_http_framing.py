@@ -176,7 +176,9 @@ def test_an_ambiguous_head_gets_400_and_a_close(daemon, client, world):
         "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n",
     ]
     for request in ambiguous:
-        assert client.statuses_until_close(request + get("/public/next")) == [400], request[:200]
+        # Without TLS the preface does begin HTTP/2, where what follows is an oversized frame.
+        expected = [] if request.startswith("PRI") and client.scheme == "http" else [400]
+        assert client.statuses_until_close(request + get("/public/next")) == expected, request[:200]
     assert world.forge.connections == []
     assert len(daemon.violations(severity="high")) == len(ambiguous)
     assert client.status(post("Transfer-Encoding: Chunked", chunks)) == 200

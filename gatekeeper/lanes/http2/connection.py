@@ -20,7 +20,7 @@ from h2 import events
 from h2.config import H2Configuration
 from h2.connection import H2Connection
 from h2.errors import ErrorCodes
-from h2.exceptions import H2Error
+from h2.exceptions import FrameTooLargeError, H2Error
 from h2.settings import SettingCodes, Settings
 
 from gatekeeper import limits
@@ -43,6 +43,13 @@ class ProtocolBroken(Exception):
 
 class _Protocol(H2Connection):
     MAX_CLOSED_STREAMS = 8 * limits.HTTP2_STREAMS  # remembered for late frames; h2's 65,536 take megabytes
+
+    def check_unfinished_frame(self) -> None:
+        """h2 checks a frame's size only once it has all of it, which may be 16 MiB."""
+        length = bytes(self.incoming_buffer._data[:3])
+        if len(length) == 3 and int.from_bytes(length) > self.max_inbound_frame_size:
+            self.close_connection(ErrorCodes.FRAME_SIZE_ERROR)
+            raise FrameTooLargeError
 
     def _receive_goaway_frame(self, frame: Any) -> tuple[list[Any], list[events.Event]]:
         # h2 refuses every frame after a GOAWAY, but servers send one ahead of their last responses.
@@ -283,6 +290,7 @@ class Connection:
                     self._dispatch(event)
                     if on_event is not None:
                         on_event(event)
+                self.protocol.check_unfinished_frame()
                 self.queue()
                 if self._stream.backlog > limits.HTTP2_UNSENT_BYTES:
                     await self._stream.flush()
