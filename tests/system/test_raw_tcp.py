@@ -4,6 +4,7 @@ import socket
 
 import pytest
 
+from gatekeeper import limits
 from tests.lab.sandbox import read_to_end
 from tests.lab.waiting import eventually
 from tests.lab.world import NAME_SERVER, SPARE
@@ -67,6 +68,7 @@ def test_without_a_raw_rule_another_protocol_is_refused_with_a_reason(serve, wor
             if opening:
                 assert b" 400 " in read_to_end(sock)
             else:  # a client that waits for the server to speak
+                sock.settimeout(2 * limits.HANDSHAKE_SECONDS)
                 with pytest.raises(ConnectionError):
                     sock.recv(1)
     assert len(daemon.violations()) == len(openings)

@@ -1,6 +1,7 @@
 """WebSocket: judged at the upgrade, then relayed."""
 
 import socket
+import ssl
 import threading
 
 import pytest
@@ -48,7 +49,10 @@ def upgrades(world):
 
 
 def open_websocket(box, host):
-    return connect(f"wss://{host}/", sock=box.connect(host, 443), ssl=box.tls_context(), max_size=None, proxy=None)
+    # This client uses one TLS object from two threads, which is unsafe while TLS 1.3's tickets arrive.
+    context = box.tls_context()
+    context.maximum_version = ssl.TLSVersion.TLSv1_2
+    return connect(f"wss://{host}/", sock=box.connect(host, 443), ssl=context, max_size=None, proxy=None)
 
 
 def upgrade(host, protocol="websocket"):
