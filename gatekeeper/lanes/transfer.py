@@ -2,28 +2,42 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 
 from gatekeeper import limits
 from gatekeeper.ipc.wire import UpstreamFailed
 from gatekeeper.lanes.agreement import passable_trailers
 from gatekeeper.lanes.exchange import Body, Call, Exchange, Response, Sink
+from gatekeeper.lanes.stream import ClientFailed
 from gatekeeper.policy.model import Headers, Request
 from gatekeeper.records.recorder import Crossing
 
 CONTINUE = Response(100, b"Continue", [])
+ABANDONED = "the client went away, or its sandbox ended"
+
+_SMALL_BODY_BYTES = 16 * limits.KIB  # sent before the response is awaited: it fits any usual window
 
 type Screen = Callable[[Response, Body], tuple[Response, Body]]
 
 
 class Transfer:
     def __init__(
-        self, exchange: Exchange, call: Call, crossing: Crossing, screen: Screen | None = None, *, pass_trailers: bool
+        self,
+        exchange: Exchange,
+        call: Call,
+        crossing: Crossing,
+        screen: Screen | None = None,
+        *,
+        pass_trailers: bool,
+        when_heard: Callable[[], None] | None = None,
     ) -> None:
         self._exchange = exchange
         self._call = call
         self._crossing = crossing
         self._screen = screen
         self._pass_trailers = pass_trailers
+        self._when_heard = when_heard
+        self._answered = False  # the whole response has been passed on
 
     async def run(self, request: Request, body: Body, silence: float, *, invite_body: bool) -> None:
         """`invite_body`: answer the client's `Expect: 100-continue` here."""
@@ -35,13 +49,16 @@ class Transfer:
             first = body.take()
             self._crossing.bytes_sent += len(first)
             sink.write(first)
-            if body.done and len(first) < limits.STREAM_BUFFER_BYTES:
-                sink.end(self._trailers(request, body))
-                await sink.flush()
+            if body.done and len(first) < _SMALL_BODY_BYTES:
+                sent = await self._upload(request, body, sink)
                 await self._download(request)
-                complete = True
+                complete = sent
             else:
                 complete = await self._both_ways(request, body, sink)
+        except asyncio.CancelledError:
+            if not self._answered:
+                self._crossing.error = ABANDONED
+            raise
         finally:
             self._call.release(complete=complete)
 
@@ -53,11 +70,14 @@ class Transfer:
         download = asyncio.create_task(self._download(request))
         try:
             await asyncio.wait((upload, download), return_when=asyncio.FIRST_COMPLETED)
-            if upload.done():
+            if not download.done():
                 upload.result()  # a client that broke off ends both
             await download
             # After a refusal, such as a 413, the server does not want the rest.
-            return await upload if upload.done() or (self._crossing.status or 0) < 300 else False
+            if upload.done() or (self._crossing.status or 0) < 300:
+                with suppress(ClientFailed):  # a client that has its whole answer may stop sending
+                    return await upload
+            return False
         finally:
             await _cancel(upload, download)
 
@@ -79,6 +99,8 @@ class Transfer:
     async def _download(self, request: Request) -> None:
         for _ in range(limits.INTERIM_RESPONSES):
             response, body = await self._call.response()
+            if self._when_heard is not None:
+                self._when_heard()
             if self._screen is not None:
                 response, body = self._screen(response, body)
             if response.status >= 200 or response.status == 101:
@@ -114,6 +136,7 @@ class Transfer:
             await body.wait()
         sink.end(body.trailers)
         await sink.flush()
+        self._answered = True
 
 
 async def _cancel(*tasks: asyncio.Task[object]) -> None:

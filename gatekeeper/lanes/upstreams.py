@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Hashable
+from copy import copy
 from functools import partial
 
 from gatekeeper import limits
-from gatekeeper.ipc import messages
 from gatekeeper.ipc.channel import Peer
 from gatekeeper.ipc.wire import UpstreamFailed
+from gatekeeper.lanes.allowance import Allowance
+from gatekeeper.lanes.dialling import Dials
 from gatekeeper.lanes.exchange import Body, Call, Response, Sink
 from gatekeeper.lanes.http1.client import Http1Call
 from gatekeeper.lanes.http1.idle import IdleStreams
@@ -34,28 +36,20 @@ class Route:
         self.key = None if once else (request.scheme, request.host, request.port, verdict.credential, verdict.rules)
 
 
+class _Opening(asyncio.Event):
+    """Set once a new connection's protocol is known, or it has failed."""
+
+    shared = False
+
+
 class Upstreams:
     def __init__(self, control: Peer, sandbox: str, recorder: Recorder, roots: Roots) -> None:
-        self._control = control
-        self._sandbox = sandbox
-        self._recorder = recorder
+        self.dials = Dials(control, sandbox, recorder)
+        self.allowance = Allowance()
         self._roots = roots
         self._idle = IdleStreams()
-        self._shared = SharedConnections()
-        self._opening: dict[Hashable, asyncio.Event] = {}
-
-    async def dial(
-        self, host: str, port: int, verdict: Verdict, crossing: Crossing, *, forwarded: bool = False
-    ) -> messages.Dialled:
-        """Raises Refused; or UpstreamFailed, after recording that the crossing was allowed."""
-        dial = messages.Dial(self._sandbox, host, port, verdict.rules, forwarded)
-        try:
-            dialled = await self._control.call(dial, messages.Dialled, limits.DIAL_SECONDS)
-        except UpstreamFailed:
-            self._recorder.allowed(crossing, verdict)
-            raise
-        crossing.address = dialled.address
-        return dialled
+        self._shared = SharedConnections(self.allowance)
+        self._opening: dict[Hashable, _Opening] = {}
 
     def reuse(self, route: Route, *, repeatable: bool) -> Call | None:
         if route.key is None:
@@ -70,13 +64,21 @@ class Upstreams:
         return None if found is None else self._http1(route, *found, reused=True)
 
     async def open(self, route: Route, crossing: Crossing) -> Call:
-        settled = asyncio.Event()
+        """The crossing has been recorded if a connection was dialled for it."""
+        settled = _Opening()
         # A burst of streams waits for the first one's connection, instead of each making its own.
-        first = self._opening.setdefault(route.key, settled) if route.http2 and route.key is not None else settled
-        if first is not settled:
-            await first.wait()
+        while route.http2 and route.key is not None:
+            if (first := self._opening.setdefault(route.key, settled)) is settled:
+                break
+            try:
+                await first.wait()
+            except asyncio.CancelledError:
+                self.dials.record_abandoned(copy(crossing), route.verdict)
+                raise
             if shared := self._shared.call(route.key):
                 return shared
+            if not first.shared:  # the server does not speak HTTP/2, or was not reached
+                break
 
         def settle() -> None:
             settled.set()
@@ -85,23 +87,28 @@ class Upstreams:
 
         try:
             request = route.request
-            dialled = await self.dial(request.host, request.port, route.verdict, crossing, forwarded=route.forwarded)
+            dialled = await self.dials.dial(
+                request.host, request.port, route.verdict, crossing, forwarded=route.forwarded
+            )
             stream = await Stream.over(dialled.socket.into_socket(), UpstreamFailed)
         except BaseException:
             settle()
             raise
-        return _FirstCall(stream, dialled.address, partial(self._negotiate, route, stream, dialled.address), settle)
+        negotiate = partial(self._negotiate, route, stream, dialled.address, settled)
+        return _FirstCall(stream, dialled.address, negotiate, settle)
 
     async def close(self) -> None:
+        await self.dials.close()
         self._idle.close()
         await self._shared.close()
 
-    async def _negotiate(self, route: Route, stream: Stream, address: str | None) -> Call:
+    async def _negotiate(self, route: Route, stream: Stream, address: str | None, opening: _Opening) -> Call:
         secure = route.request.scheme == "https"
         if secure:
             await stream.start_tls(self._roots.context(http2=route.http2), route.request.host)
         # Without TLS, a client that spoke HTTP/2 unprompted knows that its server does.
         if stream.protocol == "h2" or (route.http2 and not secure):
+            opening.shared = True
             return self._shared.adopt(route.key, stream, address)
         return self._http1(route, stream, address, reused=False)
 

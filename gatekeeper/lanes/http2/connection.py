@@ -2,7 +2,12 @@
 
 Memory is bounded by flow control. A stream's window reopens only as its bytes are taken, and they are
 taken only once the last ones have been passed on. The connection's window reopens at once, so that a
-slow stream does not hold up its neighbours.
+slow stream does not hold up its neighbours. Windows start small, and a busy stream borrows a larger one
+from its sandbox's allowance.
+
+Reading goes on while writing is held up: if both ends stopped, as proxy and broker could, neither would
+start again. Instead bodies wait for room before they are framed, so only a peer that provokes replies
+and never reads them can reach the backlog at which it is no longer read from.
 """
 
 import asyncio
@@ -15,16 +20,20 @@ from h2 import events
 from h2.config import H2Configuration
 from h2.connection import H2Connection
 from h2.errors import ErrorCodes
-from h2.exceptions import H2Error
+from h2.exceptions import FrameTooLargeError, H2Error
 from h2.settings import SettingCodes, Settings
 
 from gatekeeper import limits
+from gatekeeper.lanes.allowance import Allowance
+from gatekeeper.lanes.exchange import NotTaken
 from gatekeeper.lanes.stream import Stream
 from gatekeeper.policy.model import Headers
 
 PREFACE = b"PRI * HTTP/2.0\r\n"
 
 _CONNECTION_WINDOW = 16 * limits.MIB
+_WINDOW_GROWTH = limits.HTTP2_WINDOW_BYTES - limits.HTTP2_FIRST_WINDOW_BYTES
+_TURN_BYTES = 128 * limits.KIB  # of one body, framed before other streams get a turn
 _FRAME_BATCH_BYTES = 32 * limits.KIB  # parsed before other connections get a turn
 
 
@@ -33,6 +42,15 @@ class ProtocolBroken(Exception):
 
 
 class _Protocol(H2Connection):
+    MAX_CLOSED_STREAMS = 8 * limits.HTTP2_STREAMS  # remembered for late frames; h2's 65,536 take megabytes
+
+    def check_unfinished_frame(self) -> None:
+        """h2 checks a frame's size only once it has all of it, which may be 16 MiB."""
+        length = bytes(self.incoming_buffer._data[:3])
+        if len(length) == 3 and int.from_bytes(length) > self.max_inbound_frame_size:
+            self.close_connection(ErrorCodes.FRAME_SIZE_ERROR)
+            raise FrameTooLargeError
+
     def _receive_goaway_frame(self, frame: Any) -> tuple[list[Any], list[events.Event]]:
         # h2 refuses every frame after a GOAWAY, but servers send one ahead of their last responses.
         event = events.ConnectionTerminated()
@@ -52,11 +70,16 @@ class Http2Stream:
         self.silence = limits.SILENCE_SECONDS
         self.received_all = False
         self.sent_all = False
+        self.began_reply = False  # a final response head has been sent
         self.failure: str | None = None
         self._connection = connection
         self._protocol = connection.protocol
         self._received = bytearray()
         self._untaken = 0  # as flow control counts, padding included
+        self._taken = 0
+        self._borrowed = 0
+        self._heard = False  # a response head, even an interim one
+        self._not_taken = False
         self._expected: int | None = None
         self._unsent = bytearray()
         self._ending: Headers | None = None
@@ -77,7 +100,7 @@ class Http2Stream:
         self.done = self.received_all
         if self._untaken and not self.received_all and self.failure is None:
             with suppress(H2Error):
-                self._protocol.increment_flow_control_window(self._untaken, self.number)
+                self._protocol.increment_flow_control_window(self._untaken + self._widen(), self.number)
             self._connection.send_soon()
         self._untaken = 0
         return data
@@ -88,6 +111,7 @@ class Http2Stream:
     def send_head(self, headers: Headers, *, end: bool = False) -> None:
         self._act(self._protocol.send_headers, headers, end_stream=end)
         self.sent_all = end
+        self._connection.send_soon()
 
     def write(self, data: bytes) -> None:
         if not self.sent_all:
@@ -98,10 +122,10 @@ class Http2Stream:
 
     async def flush(self) -> None:
         while self._unsent:
-            room = min(self._window(), len(self._unsent))
+            await self._connection.wait_for_room()
+            room = min(self._window(), len(self._unsent), _TURN_BYTES)
             if room <= 0:
-                await self._connection.flush()
-                await self.until(lambda: self.failure is None and self._window() > 0)
+                await self.until(self._may_send)
                 continue
             data, size = bytes(self._unsent[:room]), self._protocol.max_outbound_frame_size
             del self._unsent[:room]
@@ -109,6 +133,7 @@ class Http2Stream:
             for start in range(0, room, size):
                 last = self.sent_all and start + size >= room
                 self._act(self._protocol.send_data, data[start : start + size], end_stream=last)
+            self._connection.queue()
         if self._ending is not None and not self.sent_all:
             if self._ending:
                 self._act(self._protocol.send_headers, self._ending, end_stream=True)
@@ -116,12 +141,11 @@ class Http2Stream:
                 self._act(self._protocol.end_stream)
             self.sent_all = True
         self._last_active = self._clock()
-        await self._connection.flush()
+        self._connection.queue()
 
     async def until(self, condition: Callable[[], bool]) -> None:
         while not condition():
-            if self.failure is not None:
-                raise self._connection.fault(self.failure)
+            self._raise_failure()
             remaining = self._last_active + self.silence - self._clock()
             if remaining <= 0:
                 raise self._connection.fault("nothing arrived in time", timed_out=True)
@@ -140,10 +164,17 @@ class Http2Stream:
             self._connection.send_soon()
         self.fail("the stream was closed")
         self._connection.streams.pop(self.number, None)
+        self._connection.allowance.window_bytes.give_back(self._borrowed)
+        self._borrowed = 0
 
     def fail(self, reason: str) -> None:
         self.failure = self.failure or reason
         self.wake()
+
+    def turned_away(self, reason: str) -> None:
+        """The server says that it did not act on the request. That is not believed once it has answered."""
+        self._not_taken = not self._heard
+        self.fail(reason)
 
     def wake(self) -> None:
         self._changed.set()
@@ -155,24 +186,47 @@ class Http2Stream:
                 self._received += event.data
                 self._untaken += event.flow_controlled_length
             case events.ResponseReceived():
+                self._heard = True
                 self.heads.append((list(event.headers), event.stream_ended is not None))
             case events.InformationalResponseReceived() if len(self.heads) <= limits.INTERIM_RESPONSES:
+                self._heard = True
                 self.heads.append((list(event.headers), False))
             case events.TrailersReceived():
                 self.trailers = list(event.headers)
             case events.StreamEnded():
                 self.received_all = True
+            case events.StreamReset(error_code=ErrorCodes.REFUSED_STREAM) if self._protocol.config.client_side:
+                self.turned_away("the server did not take the request (REFUSED_STREAM)")
             case events.StreamReset():
                 self.fail(f"the stream was reset ({getattr(event.error_code, 'name', event.error_code)})")
         self.wake()
+
+    def _raise_failure(self) -> None:
+        if self.failure is not None:
+            raise (NotTaken if self._not_taken else self._connection.fault)(self.failure)
+
+    def _widen(self) -> int:
+        """How much the window grows: once, after half of the first one has been passed on."""
+        self._taken += self._untaken
+        if self._borrowed or self._taken < limits.HTTP2_FIRST_WINDOW_BYTES // 2:
+            return 0
+        if self._connection.allowance.window_bytes.borrow(_WINDOW_GROWTH):
+            self._borrowed = _WINDOW_GROWTH
+        return self._borrowed
+
+    def _may_send(self) -> bool:
+        if self.failure is None and self._window() > 0:
+            return True
+        if self._connection.deaf:
+            self.fail("the connection was closed")  # so no window will ever open
+        return False
 
     def _window(self) -> int:
         window: int = self._act(self._protocol.local_flow_control_window)
         return window
 
     def _act(self, action: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        if self.failure is not None:
-            raise self._connection.fault(self.failure)
+        self._raise_failure()
         try:
             return action(self.number, *arguments, **options)
         except H2Error:
@@ -180,17 +234,20 @@ class Http2Stream:
 
 
 class Connection:
-    def __init__(self, stream: Stream, *, client_side: bool) -> None:
+    def __init__(self, stream: Stream, allowance: Allowance, *, client_side: bool) -> None:
+        self.allowance = allowance
         self.fault = stream.fault
         self.streams: dict[int, Http2Stream] = {}
         self.closing = False  # no new streams
+        self.deaf = False  # no more frames will be read
         self.protocol = _Protocol(H2Configuration(client_side, validate_outbound_headers=False))
         self._stream = stream
         self._loop = asyncio.get_running_loop()
         self._send_scheduled = False
+        self._turn = asyncio.Lock()
         self._unacknowledged = 0
         settings = {
-            SettingCodes.INITIAL_WINDOW_SIZE: limits.HTTP2_WINDOW_BYTES,
+            SettingCodes.INITIAL_WINDOW_SIZE: limits.HTTP2_FIRST_WINDOW_BYTES,
             SettingCodes.MAX_CONCURRENT_STREAMS: limits.HTTP2_STREAMS,
             SettingCodes.MAX_HEADER_LIST_SIZE: limits.HTTP_HEAD_BYTES,
             SettingCodes.ENABLE_PUSH: 0,
@@ -206,11 +263,21 @@ class Connection:
             self._send_scheduled = True
             self._loop.call_soon(self._send)
 
-    async def flush(self) -> None:
+    def queue(self) -> None:
+        """Like `send_soon`, but what is waiting counts at once against the room that is left."""
         self._stream.write(self.protocol.data_to_send())
         self.send_soon()
-        if self._stream.congested:
-            await self._stream.flush()
+
+    def nudge(self) -> None:
+        """Send a frame that asks for no answer."""
+        with suppress(H2Error):
+            self.protocol.increment_flow_control_window(1)
+        self.send_soon()
+
+    async def wait_for_room(self) -> None:
+        if self._stream.congested or self._turn.locked():
+            async with self._turn:  # first come, first served
+                await self._stream.flush()
 
     async def run(self, idle_seconds: float, on_event: Callable[[events.Event], None] | None = None) -> None:
         """Read until the connection ends, or has had no stream for a while. Raises ProtocolBroken."""
@@ -223,7 +290,10 @@ class Connection:
                     self._dispatch(event)
                     if on_event is not None:
                         on_event(event)
-                await self.flush()  # a peer that does not read its acknowledgements is not read from
+                self.protocol.check_unfinished_frame()
+                self.queue()
+                if self._stream.backlog > limits.HTTP2_UNSENT_BYTES:
+                    await self._stream.flush()
                 if self._stream.buffered:
                     await asyncio.sleep(0)
         except H2Error as error:
@@ -233,10 +303,11 @@ class Connection:
         except self.fault as error:
             reason = str(error)
         finally:
-            self.closing = True
+            self.closing = self.deaf = True
             for stream in self.streams.values():
                 if not stream.received_all or self._stream.closed or self.protocol.config.client_side:
                     stream.fail(reason)
+                stream.wake()
 
     def close(self, code: ErrorCodes = ErrorCodes.NO_ERROR) -> None:
         self.closing = True
@@ -272,7 +343,7 @@ class Connection:
             self.closing = True
             for stream in self.streams.values() if self.protocol.config.client_side else ():
                 if stream.number > (event.last_stream_id or 0):
-                    stream.fail("the server is closing the connection, and did not take the request")
+                    stream.turned_away("the server is closing the connection, and did not take the request")
 
     def _send(self) -> None:
         self._send_scheduled = False
