@@ -2,7 +2,8 @@
 
 import os
 import secrets
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from gatekeeper.errors import GatekeeperError
@@ -30,6 +31,7 @@ class StateDir:
         self.ca_key = self.path / "keys/ca.pem"
         self.grant_key = self.path / "keys/grant.key"
         self.database = self.path / "db/state.sqlite"
+        self.sandboxes = self.path / "sandboxes"
         self.serve_lock = self.path / "serve.lock"
         self.serve_socket = self.path / "control.sock"
         self._private_sockets = self.path / "private"
@@ -52,7 +54,7 @@ class StateDir:
                 )
             self.check_format()
             create_once(self._format, f"{FORMAT}\n".encode(), 0o644)
-            for folder in (self.ca_key.parent, self.database.parent, self._private_sockets):
+            for folder in (self.ca_key.parent, self.database.parent, self.sandboxes, self._private_sockets):
                 folder.mkdir(mode=0o700, exist_ok=True)
         except OSError as error:
             raise self.unusable(error) from None
@@ -76,18 +78,27 @@ class StateDir:
         return GatekeeperError(f"cannot use the state directory {self.path}: {error.strerror}.{hint}")
 
 
-def create_once(path: Path, data: bytes, mode: int) -> None:
+def create_once(path: Path, data: bytes, mode: int, *, durable: bool = True) -> None:
     """Create a file whole, unless it exists. Of several daemons that start at once, the first wins."""
-    if path.exists():
-        return
+    if not path.exists():
+        with suppress(FileExistsError), _draft(path, data, mode, durable=durable) as draft:
+            os.link(draft, path)
+
+
+def replace_whole(path: Path, data: bytes, mode: int) -> None:
+    with _draft(path, data, mode, durable=True) as draft:
+        draft.replace(path)
+
+
+@contextmanager
+def _draft(path: Path, data: bytes, mode: int, *, durable: bool) -> Iterator[Path]:
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(data)
             file.flush()
-            os.fsync(file.fileno())
-        os.link(draft, path)
-    except FileExistsError:
-        pass
+            if durable:
+                os.fsync(file.fileno())
+        yield draft
     finally:
         draft.unlink(missing_ok=True)

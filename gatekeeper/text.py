@@ -1,11 +1,34 @@
 """Making a sandbox's text safe to show."""
 
+import re
+import unicodedata
+
+# Printable to Python, and drawn as nothing: joiners, fillers, variation selectors and the blank braille pattern.
+_BLANK = re.compile(
+    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\ufffc\U000e0100-\U000e01ef]"
+)
+_RIGHT_TO_LEFT = ("R", "AL", "AN")
+_MARKS_IN_A_ROW = 2
+
 
 def printable(text: str) -> str:
     """Escape control, bidirectional and other invisible characters, which could drive a terminal."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def visible(text: str) -> str:
+    """For an approver. It also escapes what a display would hide, pile up or put in another order."""
+    text = printable(text)
+    if text.isascii():
+        return text
+    shown, marks = [], 0
+    for c in text:
+        marks = marks + 1 if unicodedata.category(c) in ("Mn", "Me") else 0
+        hides = marks > _MARKS_IN_A_ROW or _BLANK.match(c) or unicodedata.bidirectional(c) in _RIGHT_TO_LEFT
+        shown.append(c.encode("unicode_escape").decode() if hides else c)
+    return "".join(shown)
 
 
 def clipped(text: str, limit: int) -> str:
@@ -17,3 +40,11 @@ def clipped(text: str, limit: int) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def span(seconds: float) -> str:
+    """A duration as the configuration would have it."""
+    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= size and seconds % size == 0:
+            return f"{seconds / size:g}{unit}"
+    return f"{seconds:g}s"

@@ -31,7 +31,8 @@ class Worker[S: Closable](ABC):
     policy: Policy
     journal: Journal
 
-    def __init__(self, link: socket.socket, peers: dict[messages.Role, Handlers]) -> None:
+    def __init__(self, link: socket.socket, peers: dict[messages.Role, Handlers], own: Handlers | None = None) -> None:
+        """`own` is what this worker alone takes from the supervisor."""
         self.sandboxes: dict[str, S] = {}
         self.peers = {role: Peer(role, handlers) for role, handlers in peers.items()}
         self.supervisor = Channel(
@@ -42,6 +43,7 @@ class Worker[S: Closable](ABC):
                 messages.Link: self._link,
                 messages.AddSandbox: self._add_sandbox,
                 messages.RemoveSandbox: self._remove_sandbox,
+                **(own or {}),
             },
         )
 
@@ -59,7 +61,8 @@ class Worker[S: Closable](ABC):
 
     async def _setup(self, setup: messages.Setup) -> None:
         self.policy = Policy(msgspec.msgpack.decode(setup.config.read_all(), type=Config))
-        self.journal = Journal(setup.audit, setup.violations, setup.node, self.policy.digest)
+        if setup.records is not None:
+            self.journal = Journal(*setup.records, setup.node, self.policy.digest)
         await self.start(setup)
 
     async def _link(self, link: messages.Link) -> None:

@@ -81,7 +81,9 @@ def test_relative_links_resolve(page):
 @pytest.mark.parametrize("section", schema.Section.__subclasses__())
 def test_every_key_is_described(section):
     page = SECTION_PAGES.get(section, "configuration.md")
-    in_examples = re.findall(r"(\w+):", "".join(block for _, block in FENCED.findall((ROOT / "docs" / page).read_text())))
+    in_examples = re.findall(
+        r"(\w+):", "".join(block for _, block in FENCED.findall((ROOT / "docs" / page).read_text()))
+    )
     assert set(unmentioned(keys(section), page)) - set(in_examples) == set()
 
 

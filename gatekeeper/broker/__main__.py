@@ -52,7 +52,9 @@ class BrokeredSandbox:
             handle = partial(self.relay.handle, origin=origin)
             if http2:
                 # The proxy limits each client's resets; this socket carries those of many clients.
-                await http2_server.serve(stream, origin.scheme, handle, on_malformed, limit_resets=False)
+                await http2_server.serve(
+                    stream, origin.scheme, handle, on_malformed, self.relay.upstreams.allowance, limit_resets=False
+                )
             else:
                 await http1_server.serve(stream, handle, on_malformed, can_reset=False)
 
@@ -60,7 +62,7 @@ class BrokeredSandbox:
 class Broker(Worker[BrokeredSandbox]):
     def __init__(self, link: socket.socket) -> None:
         from_proxy: Handlers = {messages.IssueLeaf: self._issue_leaf, messages.OpenLane: self._open_lane}
-        super().__init__(link, {"control": {}, "proxy": from_proxy})
+        super().__init__(link, {"control": {messages.ApprovalsChanged: self._changed}, "proxy": from_proxy})
 
     async def start(self, setup: messages.Setup) -> None:
         cure = "Restore keys/ca.pem in the state directory, or delete it to get a new CA."
@@ -80,6 +82,9 @@ class Broker(Worker[BrokeredSandbox]):
         return BrokeredSandbox(
             BrokerRelay(Judge(self.policy, sandbox), recorder, control, upstreams, self._keyring), control
         )
+
+    async def _changed(self, message: messages.ApprovalsChanged) -> None:
+        self.sandbox(message.sandbox).relay.asker.changed()
 
     async def _issue_leaf(self, message: messages.IssueLeaf) -> messages.Leaf:
         site = self.sandbox(message.sandbox).relay.judge.site(message.host, message.port)

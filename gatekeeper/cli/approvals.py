@@ -1,19 +1,18 @@
-from typing import Any
+import sys
+from contextlib import suppress
 
 import click
 
-from gatekeeper import limits
-from gatekeeper.cli.options import json_option, print_json, state_option
-from gatekeeper.control.approval import Approval
-from gatekeeper.control.listing import as_shown, read_approvals, timestamp
-from gatekeeper.errors import GatekeeperError, UsageError
-from gatekeeper.ipc import messages
-from gatekeeper.ipc.client import Client
-from gatekeeper.policy.names import join_authority
+from gatekeeper.approval import timestamp
+from gatekeeper.cli.approval_text import in_full, one_line
+from gatekeeper.cli.deciding import checked_reason, decide, find
+from gatekeeper.cli.options import checked, json_option, print_json, state_option
+from gatekeeper.cli.watching import ask_about, changes
+from gatekeeper.config import values
+from gatekeeper.control.listing import read_approvals
+from gatekeeper.control.rotation import rotate_grant_key
+from gatekeeper.ipc.messages import Decision
 from gatekeeper.state import StateDir
-from gatekeeper.text import clipped, printable
-
-_MAX_REASON = 1000
 
 
 @click.group()
@@ -26,15 +25,11 @@ def approvals() -> None:
 @state_option
 def list_approvals(as_json: bool, state: StateDir) -> None:
     """List the approvals of every run in the state directory, oldest first."""
-    found = [as_shown(approval) for approval in read_approvals(state)]
+    found = read_approvals(state)
     if as_json:
-        print_json(found)
-        return
-    for shown in found:
-        line = f"{shown['id']}  {shown['state']:<9}  {shown['created']}  {shown['principal']}  {shown['rule']}"
-        click.echo(printable(f"{line}  {clipped(_request_line(shown), 200)}"))
-    if not found:
-        click.echo("No approvals have been asked for.")
+        print_json([approval.as_shown() for approval in found])
+    else:
+        click.echo("\n".join(map(one_line, found)) or "No approvals have been asked for.")
 
 
 @approvals.command()
@@ -43,47 +38,28 @@ def list_approvals(as_json: bool, state: StateDir) -> None:
 @state_option
 def show(approval_id: str, as_json: bool, state: StateDir) -> None:
     """Show exactly what an approval would let through."""
-    shown = as_shown(_find(state, approval_id))
+    approval = find(state, approval_id)
     if as_json:
-        print_json(shown)
-        return
-    shown["labels"] = ", ".join(f"{key}={value}" for key, value in shown["labels"].items())
-    names = [
-        "id",
-        "state",
-        "rule",
-        "credential",
-        "sandbox",
-        "user",
-        "principal",
-        "labels",
-        "created",
-        "expires",
-        "approver",
-        "reason",
-    ]
-    lines = [f"{name:<11}{shown[name]}" for name in names if shown[name]]
-    # Every line of the sandbox's text is marked, so that none can pass for one of the lines above.
-    lines += ["", f"| {_request_line(shown)}", *(f"| {name}: {value}" for name, value in shown["headers"])]
-    if shown["body_bytes"]:
-        lines += ["|", *(f"| {line}" for line in shown["body_preview"].split("\n")), ""]
-        cut = f", cut here after {limits.PREVIEW_BYTES}" if shown["body_bytes"] > limits.PREVIEW_BYTES else ""
-        lines.append(f"The body has {shown['body_bytes']} bytes{cut}; SHA-256 {shown['body_sha256']}")
-    click.echo("\n".join(map(printable, lines)))
+        print_json(approval.as_shown())
+    else:
+        click.echo(in_full(approval))
 
 
 @approvals.command()
 @click.argument("approval_id", metavar="ID")
+@click.option("--allow-for", metavar="TIME", help="Allow the whole host for this long, if the rule permits it.")
 @json_option
 @state_option
-def approve(approval_id: str, as_json: bool, state: StateDir) -> None:
+def approve(approval_id: str, allow_for: str | None, as_json: bool, state: StateDir) -> None:
     """Let the same request from the same sandbox through, once."""
-    decided = _decide(state, messages.Decide(approval_id, approve=True))
+    seconds = None if allow_for is None else checked("--allow-for", values.duration, allow_for)
+    decided = decide(state, Decision(approval_id, approve=True, allow_for=seconds))
     expires = timestamp(decided.expires)
     if as_json:
         print_json({"id": approval_id, "state": "approved", "grant": decided.grant, "expires": expires})
     else:
-        click.echo(f"approved {approval_id}: the same request passes once, until {expires}")
+        what = "all that its rule asks about on that host passes" if seconds else "the same request passes once"
+        click.echo(f"approved {approval_id}: {what}, until {expires}")
 
 
 @approvals.command()
@@ -93,35 +69,33 @@ def approve(approval_id: str, as_json: bool, state: StateDir) -> None:
 @state_option
 def deny(approval_id: str, reason: str | None, as_json: bool, state: StateDir) -> None:
     """Refuse a request, or withdraw a grant that has not been used."""
-    if reason is not None and len(reason := printable(reason)) > _MAX_REASON:
-        raise UsageError(f"--reason: at most {_MAX_REASON} characters")
-    _decide(state, messages.Decide(approval_id, approve=False, reason=reason))
+    decide(state, Decision(approval_id, approve=False, reason=checked_reason(reason)))
     if as_json:
         print_json({"id": approval_id, "state": "denied"})
     else:
         click.echo(f"denied {approval_id}")
 
 
-def _find(state: StateDir, approval_id: str) -> Approval:
-    found = read_approvals(state, printable(approval_id))
-    if not found:
-        raise GatekeeperError(f"there is no approval {printable(approval_id)} in {state.path}")
-    return found[0]
+@approvals.command()
+@json_option
+@state_option
+def watch(as_json: bool, state: StateDir) -> None:
+    """Follow approvals until interrupted. At a terminal, decide each as it comes."""
+    interactive = not as_json and sys.stdin.isatty() and sys.stdout.isatty()
+    click.echo(f"gatekeeper: watching {state.path}", err=True)
+    with suppress(KeyboardInterrupt):
+        for approval in changes(state):
+            if as_json:
+                print_json(approval.as_shown())
+            elif interactive and approval.state == "pending":
+                ask_about(state, approval)
+            else:
+                click.echo(one_line(approval))
 
 
-def _decide(state: StateDir, decision: messages.Decide) -> messages.Decided:
-    approval = _find(state, decision.approval)
-    if approval.state == "cancelled":
-        raise GatekeeperError(
-            f"approval {approval.id} is cancelled: its sandbox has ended, and a grant is only for that one"
-        )
-    if approval.state not in ("pending", "approved"):
-        raise GatekeeperError(f"approval {approval.id} is already {approval.state}")
-    with Client(state.socket_of(approval.daemon)) as client:
-        return client.call(decision, messages.Decided)
-
-
-def _request_line(shown: dict[str, Any]) -> str:
-    if shown["method"] is None:
-        return f"one TCP connection to {join_authority(shown['host'], shown['port'])}"
-    return f"{shown['method']} {shown['url']}"
+@approvals.command("rotate-key")
+@state_option
+def rotate_key(state: StateDir) -> None:
+    """Sign grants with a new key. The last one is still accepted, until the next rotation."""
+    rotate_grant_key(state)
+    click.echo("rotated the grant key")

@@ -63,5 +63,8 @@ def _event(record: dict[str, Any]) -> str:
         case {"kind": "end", "exit_status": status}:
             return "released" if status is None else f"exit status {status}"
         case {"kind": "approval", "approval": approval, "state": state, "approver": approver}:
-            return f"{approval} {state} by {approver}"
+            what = f"may not be decided by {approver}" if state == "refused" else f"{state} by {approver}"
+            scope = " for the whole host" if record.get("standing") else ""
+            note = f": {record['note']}" if "note" in record else ""
+            return f"{approval} {what}{scope}, via {record.get('channel') or record.get('via')}{note}"
     return str(record.get("name", ""))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from gatekeeper.errors import UsageError
 from gatekeeper.state import StateDir, default_path
 
 
@@ -35,6 +36,13 @@ def config_option[F: Callable[..., object]](*, required: bool) -> Callable[[F], 
     return click.option(
         "-c", "--config", "config_file", metavar="FILE", type=kind, required=required, help="The rules."
     )
+
+
+def checked[T](flag: str, convert: Callable[[str], T], text: str) -> T:
+    try:
+        return convert(text)
+    except ValueError as error:
+        raise UsageError(f"{flag}: {error}") from None
 
 
 def print_json(value: object) -> None:

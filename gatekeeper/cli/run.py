@@ -1,12 +1,12 @@
 import os
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
-from gatekeeper.cli.options import config_option, state_option
+from gatekeeper.cli.options import checked, config_option, state_option
 from gatekeeper.config import schema, values
 from gatekeeper.errors import GatekeeperError, UsageError
 from gatekeeper.ipc.client import NoDaemon
@@ -39,7 +39,7 @@ class RunFailed(GatekeeperError):
 @click.option("--ro", multiple=True, metavar="SRC[:DEST]", help="Mount a path read-only.")
 @click.option("--env", multiple=True, metavar="K[=V]", help="Set a variable, or pass on the caller's.")
 @click.option("--label", multiple=True, metavar="K=V", help="Label the sandbox, for rules and records.")
-@click.option("--principal", metavar="NAME", help="On whose behalf it runs. Default: the user.")
+@click.option("--principal", metavar="NAME", help="On whose behalf it runs. Default: the user, also under sudo.")
 @click.option("--timeout", metavar="TIME", help="End the command after this long, as in 10m; exit 124.")
 @state_option
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
@@ -71,7 +71,7 @@ def run(
         account=Account.of_caller(),
         mounts=(*mounts, *map(Mount.read_only, ro)),
         environment=_environment(env),
-        timeout=None if timeout is None else _checked("--timeout", values.duration, timeout),
+        timeout=None if timeout is None else checked("--timeout", values.duration, timeout),
         published=_published(publish),
     )
     config = None
@@ -99,13 +99,6 @@ def run(
         sys.exit(130)
 
 
-def _checked[T](flag: str, convert: Callable[[str], T], text: str) -> T:
-    try:
-        return convert(text)
-    except ValueError as error:
-        raise UsageError(f"{flag}: {error}") from None
-
-
 def _published(settings: Sequence[str]) -> dict[int, int]:
     found: dict[int, int] = {}
     for setting in settings:
@@ -123,17 +116,19 @@ def _claims(principal: str | None, labels: Sequence[str]) -> Claims:
         key, equals, value = label.partition("=")
         if not equals:
             raise UsageError(f"--label: expected KEY=VALUE, found '{label}'")
-        if found.setdefault(_checked("--label", values.identifier, key), value) != value:
+        if found.setdefault(checked("--label", values.identifier, key), value) != value:
             raise UsageError(f"--label: '{key}' is given two values")
-        _checked(f"--label {key}", values.plain_text, value)
-    return Claims(None if principal is None else _checked("--principal", values.plain_text, principal), found)
+        checked(f"--label {key}", values.plain_text, value)
+    if principal is None and os.geteuid() == 0:
+        principal = os.environ.get("SUDO_USER") or None
+    return Claims(None if principal is None else checked("--principal", values.plain_text, principal), found)
 
 
 def _environment(settings: Sequence[str]) -> dict[str, str]:
     found = {}
     for setting in settings:
         name, equals, value = setting.partition("=")
-        _checked("--env", values.variable, name)
+        checked("--env", values.variable, name)
         if not equals and name not in os.environ:
             raise UsageError(f"--env: {name} is not set here; to give it a value, write {name}=VALUE")
         found[name] = value if equals else os.environ[name]

@@ -5,6 +5,7 @@ from ipaddress import ip_network
 
 from gatekeeper import limits
 from gatekeeper.config import schema
+from gatekeeper.config.chat_checks import check_chat
 from gatekeeper.config.credential_checks import check_credentials
 from gatekeeper.config.reader import Findings, nearest
 from gatekeeper.policy.model import DEFAULT_RULE
@@ -23,6 +24,7 @@ def check(config: schema.Config) -> Findings:
         for key, cause in _check_rule(rule, config):
             yield ("rules", index, key), cause
     yield from check_credentials(config)
+    yield from check_chat(config)
     yield from _check_raw_overlaps(rules)
     yield from _check_local_ports(rules, config.sandbox.proxy_port)
     proxy = config.upstream.proxy

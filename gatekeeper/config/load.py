@@ -15,7 +15,7 @@ from gatekeeper.config import checks, document, schema
 from gatekeeper.config.document import Problem
 from gatekeeper.config.reader import Findings, Reader, describe
 from gatekeeper.errors import UsageError
-from gatekeeper.sources import files
+from gatekeeper.sources import files, forms
 from gatekeeper.sources.commands import Command
 from gatekeeper.text import clipped, printable
 
@@ -91,11 +91,26 @@ def source_problem(config: schema.Config, key: schema.SourceKey, source: schema.
             Command(source.text).program()
         elif source.kind != "vault":
             secret = files.read_from(files.open_source(source.text))
-            if key[0] != "credentials" or config.credentials[key[1]].type not in ("github_app", "aws_sigv4"):
-                files.one_line(secret)
+            _check_form(config, key, secret)
     except files.SecretUnavailable as error:
         return f"{'the command' if source.kind == 'exec' else source.text} {error}"
     return None
+
+
+def _check_form(config: schema.Config, key: schema.SourceKey, secret: bytes) -> None:
+    match key:
+        case ("credentials", str(name), _) if config.credentials[name].type in ("github_app", "aws_sigv4"):
+            return
+        case ("web", "tls"):
+            forms.server_context(secret)
+        case ("notify", _, "url"):
+            forms.webhook_url(secret)
+        case ("notify", _, "secret"):
+            forms.webhook_key(secret)
+        case ("people", _, "password") | ("web", "sso_secret"):
+            forms.password(secret)
+        case _:
+            files.one_line(secret)
 
 
 def _report(path: Path, problems: Iterable[Problem]) -> UsageError:

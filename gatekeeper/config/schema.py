@@ -4,6 +4,7 @@ A function in an `Annotated` type turns the file's text into the canonical value
 """
 
 import base64
+import hashlib
 from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct, field
@@ -11,6 +12,7 @@ from msgspec import Meta, Struct, field
 from gatekeeper import limits
 from gatekeeper.config import values
 from gatekeeper.policy.model import Decision, Severity
+from gatekeeper.policy.names import is_loopback, split_authority
 from gatekeeper.policy.patterns import canonical_pattern, canonical_range
 
 Name = Annotated[str, values.identifier]
@@ -24,6 +26,7 @@ Methods = Annotated[tuple[Annotated[str, values.method], ...], Meta(min_length=1
 Url = Annotated[str, values.service_url]
 Slug = Annotated[str, values.slug]
 LocalSource = Annotated[str, values.local_source]
+Approvers = Annotated[tuple[Name, ...], Meta(min_length=1)]
 Users = Annotated[tuple[Text, ...], Meta(min_length=1)]
 
 # What clients and SDKs change between two tries of the same call.
@@ -44,7 +47,7 @@ RETRY_HEADERS = (
 )
 
 
-type SourceKey = tuple[str, ...]
+type SourceKey = tuple[str | int, ...]
 
 PROXY_PASSWORD: SourceKey = ("upstream", "proxy", "password")
 VAULT_TOKEN: SourceKey = ("vault", "token")
@@ -104,6 +107,68 @@ class Approvals(Section, frozen=True):
     grant_ttl: Duration = 900.0
     max_body: Annotated[int, values.size, Meta(le=limits.SPOOLED_BYTES)] = 8 * limits.MIB
     ignore_headers: tuple[Annotated[str, values.header_name], ...] = RETRY_HEADERS
+    hold: Duration | None = None
+    allow_for: Duration | None = None
+    max_announced: Annotated[int, Meta(ge=1, le=limits.PENDING_APPROVALS)] = 10
+    keep: Duration = 30 * 86400.0
+
+
+class Person(Section, frozen=True):
+    chat: tuple[Text, ...] = ()
+    user: Text | None = None
+    principal: Text | None = None
+    password: LocalSource | None = None
+    sso: Text | None = None
+
+
+class Channel(Section, frozen=True):
+    type: Literal["slack", "webhook", "slack_webhook", "mattermost", "teams", "discord", "google_chat"]
+    name: Slug | None = None
+    url: Annotated[str, values.url_or_source] | None = None
+    secret: LocalSource | None = None
+    token: LocalSource | None = None
+    channel: Text | None = None
+    signing_secret: LocalSource | None = None
+    app_token: LocalSource | None = None
+    api_url: Url | None = None
+    labels: dict[Name, Text] = field(default_factory=dict)
+    users: Users | None = None
+
+    @property
+    def title(self) -> str:
+        return self.name or self.type
+
+    @property
+    def identity(self) -> str:
+        """The same in two daemons only if a message queued by one may be sent by the other."""
+        where = repr((self.type, self.url, self.token, self.channel, self.api_url))
+        return f"{self.title}:{hashlib.sha256(where.encode()).hexdigest()[:16]}"
+
+    def sources(self) -> dict[str, Source]:
+        written = {key: getattr(self, key) for key in ("url", "secret", "token", "signing_secret", "app_token")}
+        return {key: Source(text) for key, text in written.items() if text and not text.startswith("http")}
+
+
+class Web(Section, frozen=True):
+    listen: Annotated[str, values.listen]
+    url: Annotated[str, values.public_url] | None = None
+    tls: LocalSource | None = None
+    page: Literal["off", "password", "sso"] = "off"
+    sso_header: Annotated[str, values.header_name] | None = None
+    sso_proxies: Ranges = ()
+    sso_secret: LocalSource | None = None
+
+    @property
+    def address(self) -> tuple[str, int]:
+        host, port = split_authority(self.listen)
+        return host, port or 0
+
+    @property
+    def on_loopback(self) -> bool:
+        return is_loopback(self.address[0])
+
+    def base_url(self, node: str) -> str:
+        return (self.url or f"http{'s' if self.tls else ''}://{self.listen}").replace("{node}", node)
 
 
 class AppRole(Section, frozen=True):
@@ -181,6 +246,11 @@ class Rule(Section, frozen=True):
     connect_timeout: Duration | None = None
     idle_timeout: Duration | None = None
     private: Ranges = ()
+    description: Text | None = None
+    hold: Duration | None = None
+    allow_for: Duration | None = None
+    approvers: Approvers | None = None
+    self_approval: bool | None = None
     labels: dict[Name, Text] = field(default_factory=dict)
     users: Users | None = None
 
@@ -195,6 +265,11 @@ class Config(Section, frozen=True):
     vault: Vault | None = None
     credentials: dict[Name, Credential] = field(default_factory=dict)
     rules: tuple[Rule, ...] = ()
+    people: dict[Name, Person] = field(default_factory=dict)
+    approvers: Approvers | None = None
+    self_approval: bool = True
+    notify: tuple[Channel, ...] = ()
+    web: Web | None = None
 
     def sources(self) -> dict[SourceKey, Source]:
         """Where each secret comes from, by the key that says so."""
@@ -203,10 +278,15 @@ class Config(Section, frozen=True):
             PROXY_PASSWORD: proxy.password if proxy else None,
             VAULT_TOKEN: vault.token if vault else None,
             VAULT_SECRET_ID: vault.approle.secret_id if vault and vault.approle else None,
+            ("web", "tls"): self.web.tls if self.web else None,
+            ("web", "sso_secret"): self.web.sso_secret if self.web else None,
+            **{("people", name, "password"): person.password for name, person in self.people.items()},
         }
         found = {key: Source(text) for key, text in written.items() if text}
         for name, spec in self.credentials.items():
             found.update({("credentials", name, key): source for key, source in spec.sources().items()})
+        for index, channel in enumerate(self.notify):
+            found.update({("notify", index, key): source for key, source in channel.sources().items()})
         return found
 
     def credential_services(self) -> list[str]:

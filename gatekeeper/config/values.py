@@ -150,6 +150,33 @@ def connect_to(text: str) -> str:
     return join_authority(host, port)
 
 
+def listen(text: str) -> str:
+    try:
+        host, port = split_authority(text.replace(LOCALHOST, "127.0.0.1"))
+    except BadName:
+        host, port = "", None
+    if not is_address(host) or port is None:
+        raise ValueError(f"'{text}' is not an address and port, as in 127.0.0.1:8470")
+    return join_authority(host, port)
+
+
+def url_or_source(text: str) -> str:
+    if text.partition(":")[0] in _SOURCES:
+        return local_source(text)
+    try:
+        return service_url(text)
+    except ValueError:  # not quoted, since an incoming webhook's URL is a secret
+        raise ValueError("expected an https URL, an http URL on loopback, or a source such as env:NAME") from None
+
+
+def public_url(text: str) -> str:
+    """`{node}` stands for the host's name."""
+    service_url(text.replace("{node}", "node"))
+    if "?" in text or "#" in text:
+        raise ValueError(f"'{text}' cannot have a query or a fragment")
+    return text.rstrip("/")
+
+
 def proxy_url(text: str) -> str:
     if "@" in text:  # not quoted, since it holds a password
         raise ValueError("leave the user and password out of the URL; give them as `username` and `password`")

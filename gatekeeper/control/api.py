@@ -7,16 +7,19 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from gatekeeper.control.approvals import Approvals
+from gatekeeper.control.desk import Desk
 from gatekeeper.control.sandbox import ControlledSandbox
-from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc import messages
-from gatekeeper.ipc.channel import Channel, Peer
+from gatekeeper.ipc.channel import Channel, Handlers, Peer
 from gatekeeper.ipc.wire import Done
+from gatekeeper.policy.people import Decider
 
 
 class Caller:
-    """One connection. Who is calling comes from the kernel, never from a message."""
+    """One connection. Who is calling comes from the kernel, never from a message.
+
+    `anonymous` handles the calls for which that does not matter.
+    """
 
     def __init__(
         self,
@@ -24,13 +27,15 @@ class Caller:
         uid: int,
         supervisor: Channel,
         proxy: Peer,
-        approvals: Approvals,
+        desk: Desk,
         sandbox: Callable[[str], ControlledSandbox],
+        anonymous: Handlers,
     ) -> None:
-        self._user = _user_name(uid)
+        self._uid = uid
+        self._user = user_name(uid)
         self._supervisor = supervisor
         self._proxy = proxy
-        self._approvals = approvals
+        self._desk = desk
         self._sandbox = sandbox
         self.channel = Channel(
             sock,
@@ -43,6 +48,7 @@ class Caller:
                 messages.Detach: self._detach,
                 messages.GetStatus: self._status,
                 messages.Decide: self._decide,
+                **anonymous,
             },
         )
 
@@ -65,10 +71,8 @@ class Caller:
         return await self._supervisor.call(message, messages.Status)
 
     async def _decide(self, message: messages.Decide) -> messages.Decided:
-        approval = await self._approvals.find(message.approval)
-        if approval is None:
-            raise GatekeeperError(f"there is no approval {message.approval}")
-        return await self._approvals.decide(message, self._user, self._sandbox(approval.sandbox).recorder)
+        user = (message.sudo_user if self._uid == 0 else None) or self._user  # root could become anyone anyway
+        return await self._desk.decide(message.decision, Decider("command", user, owns=True))
 
 
 def peer_uid(sock: socket.socket) -> int:
@@ -76,7 +80,7 @@ def peer_uid(sock: socket.socket) -> int:
     return int(uid)
 
 
-def _user_name(uid: int) -> str:
+def user_name(uid: int) -> str:
     try:
         return pwd.getpwuid(uid).pw_name
     except KeyError:

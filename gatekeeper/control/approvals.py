@@ -1,4 +1,4 @@
-"""Asking, deciding and spending. Each is one transaction, so a grant is spent at most once."""
+"""A sandbox's side of approvals: asking and spending. Each is one transaction, so a grant is spent at most once."""
 
 import math
 import secrets
@@ -8,147 +8,158 @@ import aiosqlite
 import msgspec
 
 from gatekeeper import limits
-from gatekeeper.config import schema
-from gatekeeper.control.approval import Approval, Subject
+from gatekeeper.approval import Approval, Subject
+from gatekeeper.control.history import recent_crossings
+from gatekeeper.control.ledger import Ledger
 from gatekeeper.control.store import Store
-from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc import messages
+from gatekeeper.linux.files import Descriptor
 from gatekeeper.policy import grants
-from gatekeeper.policy.model import Identity, Refused, Verdict, refusal
-from gatekeeper.records.recorder import Recorder
+from gatekeeper.policy.judge import Judge
+from gatekeeper.policy.model import Refused, Verdict, refusal
+from gatekeeper.policy.rules import Rule
 
 
 class Approvals:
-    def __init__(self, store: Store, key: bytes, daemon: str, settings: schema.Approvals) -> None:
-        self._store = store
-        self._key = key
-        self._daemon = daemon
-        self._settings = settings
+    """One per sandbox."""
 
-    async def ask(self, sandbox: Identity, ask: messages.Ask) -> messages.Answer:
+    def __init__(self, judge: Judge, store: Store, ledger: Ledger, node: str, audit: Descriptor) -> None:
+        self._judge = judge
+        self._sandbox = judge.sandbox.id
+        self._settings = judge.policy.config.approvals
+        self._store = store
+        self._ledger = ledger
+        self._node = node
+        self._audit = audit
+        self._spent: set[str] = set()  # a seal cannot show that a row was put back as it once was
+
+    async def ask(self, ask: messages.Ask, rules: list[Rule]) -> messages.Answer:
         if ask.request is None:
             fingerprint = grants.connection_fingerprint(ask.host, ask.port)
         else:
             fingerprint = grants.request_fingerprint(ask.request, ask.body_digest, self._settings.ignore_headers)
-        async with self._store.transaction() as database:
-            now = time.time()
-            for grant in ask.grants:
-                named = await _fetch(database, grants.approval_named_by(grant) or "")
-                if named is None or named.sandbox != sandbox.id or not grants.verify(self._key, named.terms, grant):
-                    raise Refused(_forged("the request carries a grant that this sandbox was never given", ask))
-            rows = await database.execute_fetchall(
-                "SELECT * FROM approvals WHERE sandbox = ? AND fingerprint = ? AND credential IS ?"
-                " AND state IN ('pending', 'approved', 'denied') AND expires > ?",
-                (sandbox.id, fingerprint, ask.credential, now),
+        async with self._store.transaction(durable=True) as database:
+            await self._check_grants(database, ask)
+            found = await self._ledger.select(
+                database,
+                "sandbox = ? AND state IN ('pending', 'approved', 'denied') AND expires > ?"
+                " AND (fingerprint = ? OR (standing AND state = 'approved' AND host = ?))",
+                *(self._sandbox, time.time(), "" if ask.standing_only else fingerprint, ask.host),
             )
-            live = {approval.rule: approval for approval in map(Approval.from_row, rows) if approval.rule in ask.rules}
-            for approval in live.values():
-                if approval.state == "denied":
-                    return _answer("denied", [approval])
-                if approval.state == "approved" and not grants.verify(self._key, approval.terms, approval.grant or ""):
-                    raise Refused(_forged(f"approval {approval.id} was altered in the database", ask))
-            for rule in ask.rules:
-                if rule not in live:
-                    live[rule] = await self._create(database, sandbox, ask, rule, fingerprint)
-            needed = [live[rule] for rule in ask.rules]
-            if pending := [approval for approval in needed if approval.state == "pending"]:
-                return _answer("pending", pending[:1])
-            spend = "UPDATE approvals SET state = 'used', grant = NULL WHERE id = ?"
-            await database.executemany(spend, [(approval.id,) for approval in needed])
-            return _answer("granted", needed)
+            altered = [row for row in found if not self._ledger.is_intact(row) or row.id in self._spent]
+            for approval in altered:
+                await self._ledger.void(database, approval)
+            if not altered:
+                answer = await self._answer(database, ask, rules, fingerprint, found)
+        if altered:
+            raise Refused(_forged(f"approval {altered[0].id} was altered in the database", ask))
+        if answer.state == "granted":
+            self._spent.update(row.id for row in found if row.state == "used")
+        return answer
 
-    async def find(self, approval_id: str) -> Approval | None:
+    async def status(self, approval_id: str) -> messages.ApprovalStatus:
         async with self._store.transaction() as database:
-            return await _fetch(database, approval_id)
+            found = await self._ledger.select(database, "id = ? AND sandbox = ?", approval_id, self._sandbox)
+        if not found:
+            return messages.ApprovalStatus(None)
+        if not self._ledger.is_intact(approval := found[0]):
+            return messages.ApprovalStatus("cancelled")
+        state = approval.state_at(time.time())
+        grant = self._ledger.grant_of(approval) if state == "approved" else None
+        return messages.ApprovalStatus(state, grant, approval.reason)
 
-    async def decide(self, decision: messages.Decide, approver: str, recorder: Recorder) -> messages.Decided:
+    async def cancel(self) -> None:
         async with self._store.transaction() as database:
-            approval, now = await _fetch(database, decision.approval), time.time()
-            if approval is None:
-                raise GatekeeperError(f"there is no approval {decision.approval}")
-            state = approval.state_at(now)
-            # A grant that has not been spent can still be withdrawn.
-            if state != "pending" and (decision.approve or state != "approved"):
-                raise GatekeeperError(f"approval {approval.id} is already {state}")
-            lifetime = self._settings.grant_ttl if decision.approve else self._settings.request_ttl
-            approval.approver, approval.expires = approver, math.ceil(now + lifetime)
-            state = "approved" if decision.approve else "denied"
-            grant = grants.sign(self._key, approval.terms) if decision.approve else None
-            await database.execute(
-                "UPDATE approvals SET state = ?, approver = ?, reason = ?, expires = ?, grant = ? WHERE id = ?",
-                (state, approver, decision.reason, approval.expires, grant, approval.id),
-            )
-            # Inside the transaction: a decision that cannot be recorded is not taken.
-            recorder.event("approval", approval=approval.id, state=state, approver=approver, rule=approval.rule)
-            return messages.Decided(grant, approval.expires)
+            await self._ledger.end(database, "cancelled", "sandbox = ?", self._sandbox)
 
-    async def cancel(self, sandbox: str) -> None:
-        async with self._store.transaction() as database:
-            await database.execute(
-                "UPDATE approvals SET state = 'cancelled', grant = NULL"
-                " WHERE sandbox = ? AND state IN ('pending', 'approved') AND expires > ?",
-                (sandbox, time.time()),
-            )
+    async def _check_grants(self, database: aiosqlite.Connection, ask: messages.Ask) -> None:
+        for grant in ask.grants:
+            named = grants.approval_named_by(grant)
+            found = await self._ledger.select(database, "id = ? AND sandbox = ?", named, self._sandbox)
+            if not any(grants.verify(key, row.terms, grant) for row in found for key in self._ledger.keys):
+                raise Refused(_forged("the request carries a grant that this sandbox was never given", ask))
 
-    async def _create(
+    async def _answer(
         self,
         database: aiosqlite.Connection,
-        sandbox: Identity,
         ask: messages.Ask,
-        rule: str,
+        rules: list[Rule],
         fingerprint: str,
+        found: list[Approval],
+    ) -> messages.Answer:
+        usable = [row for row in found if row.credential == ask.credential and row.rule in ask.rules]
+        live = {row.rule: row for row in sorted(usable, key=lambda row: row.standing and row.state == "approved")}
+        if denied := [row for row in live.values() if row.state == "denied"]:
+            return _answer("denied", denied[:1])
+        for rule in rules:
+            if rule.name not in live and ask.standing_only:
+                return messages.Answer("pending", [], [], rule.name)
+            if rule.name not in live:
+                live[rule.name] = await self._create(database, ask, rule, fingerprint)
+        needed = [live[name] for name in ask.rules]
+        if pending := [approval for approval in needed if approval.state == "pending"]:
+            await self._ledger.announce(database, self._sandbox)
+            return _answer("pending", pending[:1])
+        for approval in needed:
+            if not approval.standing:
+                await self._ledger.change(database, approval, "used")
+        return _answer("granted", needed)
+
+    async def _create(
+        self, database: aiosqlite.Connection, ask: messages.Ask, rule: Rule, fingerprint: str
     ) -> Approval:
         now = time.time()
         count = "SELECT count(*) FROM approvals WHERE sandbox = ? AND state = 'pending' AND expires > ?"
-        [(waiting,)] = await database.execute_fetchall(count, (sandbox.id, now))
+        [(waiting,)] = await database.execute_fetchall(count, (self._sandbox, now))
         if waiting >= limits.PENDING_APPROVALS:
             reason = f"the sandbox already has {limits.PENDING_APPROVALS} approvals waiting"
-            raise Refused(msgspec.structs.replace(refusal(reason, "Wait for those to be decided."), rules=(rule,)))
+            raise Refused(msgspec.structs.replace(refusal(reason, "Wait for those to be decided."), rules=(rule.name,)))
         approval = Approval(
             id=secrets.token_hex(6),
-            daemon=self._daemon,
-            sandbox=sandbox.id,
-            rule=rule,
+            sandbox=self._sandbox,
+            rule=rule.name,
             credential=ask.credential,
+            host=ask.host,
             fingerprint=fingerprint,
             state="pending",
+            standing=0,
             created=now,
             expires=math.ceil(now + self._settings.request_ttl),
             approver=None,
             reason=None,
-            grant=None,
-            subject=msgspec.json.encode(_subject(sandbox, ask)).decode(),
+            subject=msgspec.json.encode(self._subject(ask, rule)).decode(),
+            daemon=self._ledger.daemon,
         )
-        row = msgspec.structs.astuple(approval)
-        await database.execute(f"INSERT INTO approvals VALUES ({', '.join('?' * len(row))})", row)
+        await self._ledger.save(database, approval)
         return approval
 
-
-async def _fetch(database: aiosqlite.Connection, approval_id: str) -> Approval | None:
-    rows = await database.execute_fetchall("SELECT * FROM approvals WHERE id = ?", [approval_id])
-    return next(map(Approval.from_row, rows), None)
-
-
-def _subject(sandbox: Identity, ask: messages.Ask) -> Subject:
-    subject = Subject(sandbox.user, sandbox.principal, sandbox.labels, ask.host, ask.port)
-    if ask.request is None:
-        return subject
-    return msgspec.structs.replace(
-        subject,
-        method=ask.request.method,
-        url=ask.request.url,
-        headers=[(name.decode("latin-1"), value.decode("latin-1")) for name, value in ask.request.headers],
-        body_bytes=ask.body_bytes,
-        body_sha256=ask.body_digest,
-        body_preview=ask.body_preview[: limits.PREVIEW_BYTES].decode(errors="backslashreplace"),
-    )
+    def _subject(self, ask: messages.Ask, rule: Rule) -> Subject:
+        sandbox = self._judge.sandbox
+        subject = Subject(
+            *(self._node, sandbox.user, sandbox.principal, sandbox.labels, rule.why, ask.host, ask.port),
+            host_listed=ask.host in rule.spec.hosts,
+            allow_for=rule.spec.allow_for,
+            recent=recent_crossings(self._audit, sandbox.id),
+        )
+        if ask.request is None:
+            return subject
+        preview = ask.body_preview[: limits.PREVIEW_BYTES]
+        return msgspec.structs.replace(
+            subject,
+            method=ask.request.method,
+            url=ask.request.url,
+            headers=[(name.decode("latin-1"), value.decode("latin-1")) for name, value in ask.request.headers],
+            body_bytes=ask.body_bytes,
+            body_sha256=ask.body_digest,
+            body_preview=preview.decode(errors="backslashreplace"),
+            body_cut=len(preview) < ask.body_bytes,
+        )
 
 
 def _answer(state: messages.AnswerState, approvals: list[Approval]) -> messages.Answer:
     approvers = list(dict.fromkeys(approval.approver for approval in approvals if approval.approver))
-    return messages.Answer(
-        state, [approval.id for approval in approvals], approvers, approvals[0].rule, approvals[0].reason
-    )
+    ids = [approval.id for approval in approvals]
+    return messages.Answer(state, ids, approvers, approvals[0].rule, approvals[0].reason)
 
 
 def _forged(reason: str, ask: messages.Ask) -> Verdict:

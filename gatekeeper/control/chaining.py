@@ -8,12 +8,12 @@ from ipaddress import ip_address
 from gatekeeper import limits
 from gatekeeper.config import schema
 from gatekeeper.control.connecting import connection
-from gatekeeper.control.lookup import Lookups
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc.channel import Channel
 from gatekeeper.ipc.wire import UpstreamFailed
 from gatekeeper.lanes.http1 import heads
 from gatekeeper.linux.files import Descriptor
+from gatekeeper.lookup import Lookups
 from gatekeeper.policy.names import is_address, split_authority
 from gatekeeper.sources.renewing import Renewing
 from gatekeeper.sources.supervised import fetch_secret

@@ -16,12 +16,12 @@ from msgspec.structs import replace
 from gatekeeper import limits
 from gatekeeper.control.chaining import CorporateProxy
 from gatekeeper.control.connecting import connection
-from gatekeeper.control.lookup import Lookups
 from gatekeeper.control.names import Names
 from gatekeeper.ipc import messages
 from gatekeeper.ipc.wire import UpstreamFailed
 from gatekeeper.linux import netlink
 from gatekeeper.linux.files import Descriptor
+from gatekeeper.lookup import Lookups
 from gatekeeper.policy.addresses import Address, plain
 from gatekeeper.policy.judge import Judge
 from gatekeeper.policy.model import Refused, Verdict, refusal

@@ -3,22 +3,21 @@
 import sqlite3
 import time
 from contextlib import closing
-from datetime import UTC, datetime
 from functools import cache
-from typing import Any
 
 import msgspec
 
-from gatekeeper.control.approval import Approval, Subject
+from gatekeeper.approval import LIVE, Approval, Subject
 from gatekeeper.control.store import check_format
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc.client import Client, NoDaemon
-from gatekeeper.ipc.messages import GetStatus, Status
-from gatekeeper.ipc.wire import CallFailed
 from gatekeeper.state import StateDir
+from gatekeeper.supervisor.roster import Roster
+
+_UNREADABLE = Subject("", "", "", {}, "its row in the database is damaged", "", 0)
 
 
-def read_approvals(state: StateDir, approval_id: str | None = None) -> list[Approval]:
+def read_approvals(state: StateDir, where: str = "1", *values: object) -> list[Approval]:
     """Oldest first, each in the state that it is in now."""
     state.check_format()
     try:
@@ -29,42 +28,35 @@ def read_approvals(state: StateDir, approval_id: str | None = None) -> list[Appr
             if found == 0:
                 return []
             check_format(found)
-            query = "SELECT * FROM approvals WHERE :id IS NULL OR id = :id ORDER BY created"
-            approvals = [Approval.from_row(row) for row in database.execute(query, {"id": approval_id})]
+            rows = database.execute(f"SELECT * FROM approvals WHERE {where} ORDER BY created", values).fetchall()
     except OSError as error:
         raise state.unusable(error) from None
     except sqlite3.Error as error:
         raise GatekeeperError(f"cannot read {state.database}: {error}") from None
 
     @cache
-    def is_running(daemon: str) -> bool:
+    def is_running(daemon: str, sandbox: str) -> bool:
+        if daemon.startswith("serve-"):  # its sandboxes outlive it
+            return Roster(state.sandboxes).is_running(sandbox)
         try:
-            with Client(state.socket_of(daemon)) as client:
-                return client.call(GetStatus(), Status).daemon == daemon
-        except (NoDaemon, CallFailed):
+            Client(state.socket_of(daemon)).close()
+        except NoDaemon:
             return False
+        return True
 
+    approvals = [_checked(Approval(*row)) for row in rows]
     for approval in approvals:
         approval.state = approval.state_at(time.time())
-        if approval.state in ("pending", "approved") and not is_running(approval.daemon):
-            approval.state = "cancelled"  # its daemon was killed before it could say so
+        if approval.state in LIVE and not is_running(approval.daemon, approval.sandbox):
+            approval.state = "cancelled"  # no daemon was there to say so
     return approvals
 
 
-def as_shown(approval: Approval) -> dict[str, Any]:
-    return {
-        "id": approval.id,
-        "state": approval.state,
-        "sandbox": approval.sandbox,
-        "rule": approval.rule,
-        "credential": approval.credential,
-        "created": timestamp(approval.created),
-        "expires": timestamp(approval.expires),
-        "approver": approval.approver,
-        "reason": approval.reason,
-        **msgspec.structs.asdict(msgspec.json.decode(approval.subject, type=Subject)),
-    }
-
-
-def timestamp(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+def _checked(approval: Approval) -> Approval:
+    """One damaged row must not hide the others."""
+    try:
+        msgspec.convert(msgspec.structs.asdict(approval), Approval).as_shown()
+    except (msgspec.DecodeError, ValueError, OverflowError, OSError):
+        subject = msgspec.json.encode(_UNREADABLE).decode()
+        return Approval(str(approval.id), "", "", None, "", "", "cancelled", 0, 0, 0, None, _UNREADABLE.why, subject)
+    return approval

@@ -22,7 +22,7 @@ class ControlledSandbox:
         self.dialer = dialer
         self.denials: deque[messages.Denial] = deque(maxlen=limits.REMEMBERED_DENIALS)
         self.watcher: Channel | None = None
-        self._approvals = approvals
+        self.approvals = approvals
 
     def note(self, denial: messages.Denial) -> None:
         if denial.decision != "allow" and denial.severity != "low":
@@ -32,18 +32,18 @@ class ControlledSandbox:
 
     async def ask(self, ask: messages.Ask) -> messages.Answer:
         site = self.judge.site(ask.host, ask.port)
-        asking = {rule.name for rule in site.rules if rule.action == "ask"}
+        asking = {rule.name: rule for rule in site.rules if rule.action == "ask"}
         shown = (ask.request.host, ask.request.port) if ask.request else (ask.host, ask.port) if site.raw else None
-        if site.barred or not asking.issuperset(ask.rules) or shown != (ask.host, ask.port):
+        if site.barred or not asking.keys() >= set(ask.rules) or shown != (ask.host, ask.port):
             raise Refused(site.barred or refusal("no rule asks about this"))
-        answer = await self._approvals.ask(self.judge.sandbox, ask)
+        answer = await self.approvals.ask(ask, [asking[name] for name in ask.rules])
         if answer.state == "granted":
             self.dialer.permit_once(ask.host, ask.port)
         return answer
 
     async def close(self) -> None:
         try:
-            await self._approvals.cancel(self.judge.sandbox.id)
+            await self.approvals.cancel()
             await self.names.forget()
         except GatekeeperError:
             return  # the rows are harmless: nothing can use them once their sandbox is gone

@@ -8,10 +8,10 @@ from ipaddress import ip_address
 from gatekeeper import limits
 from gatekeeper.control.chaining import CorporateProxy
 from gatekeeper.control.connecting import connection
-from gatekeeper.control.lookup import Lookups
 from gatekeeper.ipc import messages
 from gatekeeper.ipc.wire import UpstreamFailed
 from gatekeeper.linux.files import Descriptor
+from gatekeeper.lookup import Lookups
 from gatekeeper.policy.addresses import Address, AddressClass, classify
 from gatekeeper.policy.judge import Policy
 from gatekeeper.policy.model import Refused, Request, refusal

@@ -14,9 +14,16 @@ FORMAT = 1
 
 _SCHEMA = (
     """CREATE TABLE approvals (
-        id TEXT PRIMARY KEY, daemon TEXT NOT NULL, sandbox TEXT NOT NULL, rule TEXT NOT NULL, credential TEXT,
-        fingerprint TEXT NOT NULL, state TEXT NOT NULL, created REAL NOT NULL, expires INTEGER NOT NULL,
-        approver TEXT, reason TEXT, grant TEXT, subject TEXT NOT NULL
+        id TEXT PRIMARY KEY, sandbox TEXT NOT NULL, rule TEXT NOT NULL, credential TEXT, host TEXT NOT NULL,
+        fingerprint TEXT NOT NULL, state TEXT NOT NULL, standing INTEGER NOT NULL, created REAL NOT NULL,
+        expires INTEGER NOT NULL, approver TEXT, reason TEXT, subject TEXT NOT NULL, seal TEXT NOT NULL,
+        daemon TEXT NOT NULL, announced INTEGER NOT NULL
+    )""",
+    "CREATE INDEX approvals_by_state ON approvals (state, expires)",
+    "CREATE TABLE posts (approval TEXT NOT NULL, channel TEXT NOT NULL, handle TEXT, PRIMARY KEY (approval, channel))",
+    """CREATE TABLE outbox (
+        serial INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL, approval TEXT NOT NULL, channel TEXT NOT NULL,
+        state TEXT NOT NULL, daemon TEXT NOT NULL, created REAL NOT NULL, attempts INTEGER NOT NULL, due REAL NOT NULL
     )""",
     "CREATE INDEX approvals_by_request ON approvals (sandbox, fingerprint)",
     """CREATE TABLE names (
@@ -31,6 +38,7 @@ class Store:
     def __init__(self, connection: aiosqlite.Connection) -> None:
         self._connection = connection
         self._lock = asyncio.Lock()
+        self._durable: bool | None = None
 
     @staticmethod
     async def open(path: Path) -> "Store":
@@ -50,11 +58,15 @@ class Store:
         await self._connection.close()
 
     @asynccontextmanager
-    async def transaction(self) -> AsyncIterator[aiosqlite.Connection]:
-        """All or nothing, and alone among all daemons. A commit survives the death of any process."""
+    async def transaction(self, *, durable: bool = False) -> AsyncIterator[aiosqlite.Connection]:
+        """All or nothing, and alone among all daemons. A commit survives any process; if `durable`, a power cut too."""
         async with self._lock:
             try:
                 try:
+                    if durable != self._durable:
+                        self._durable = None
+                        await self._connection.execute(f"PRAGMA synchronous={'FULL' if durable else 'NORMAL'}")
+                        self._durable = durable
                     await self._connection.execute("BEGIN IMMEDIATE")
                     yield self._connection
                     await self._connection.commit()
@@ -68,7 +80,7 @@ class Store:
         for attempts_left in reversed(range(100)):
             try:
                 # Changing the journal mode does not wait for another daemon that is doing the same.
-                await self._connection.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL")
+                await self._connection.executescript("PRAGMA journal_mode=WAL")
                 break
             except sqlite3.Error as error:
                 if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or not attempts_left:

@@ -4,12 +4,13 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from gatekeeper.approval import State
 from gatekeeper.ipc.wire import Message
 from gatekeeper.linux.files import Descriptor
-from gatekeeper.policy.model import Decision, Identity, Request, Scheme, Severity
+from gatekeeper.policy.model import Decision as Outcome
+from gatekeeper.policy.model import Identity, Request, Scheme, Severity
 
-Role = Literal["proxy", "broker", "control"]
-ApprovalState = Literal["pending", "approved", "denied", "used", "expired", "cancelled"]
+Role = Literal["proxy", "broker", "control", "chat"]
 AnswerState = Literal["granted", "pending", "denied"]
 Host = Annotated[str, Meta(max_length=253)]
 Port = Annotated[int, Meta(ge=1, le=65535)]
@@ -24,11 +25,22 @@ class Setup(Message, frozen=True):
     node: str
     config: Descriptor
     roots: Descriptor
-    audit: Descriptor
-    violations: Descriptor
-    key: Descriptor | None = None  # the CA for the broker, the grant key for control
-    listener: Descriptor | None = None  # the control socket, for control
+    records: tuple[Descriptor, Descriptor] | None  # the audit file and the violations, to append to; not for chat
+    key: Descriptor | None = None  # the CA, for the broker
+    listener: Descriptor | None = None  # the control socket for control, the web listener for chat
     owner: int = 0
+    history: Descriptor | None = None  # the audit file, for control to read
+
+
+class Begin(Message, frozen=True):
+    """To control, once it knows every sandbox. `running` are the other daemons that were alive at that time."""
+
+    running: list[str]
+    as_of: float
+
+
+class Finish(Message, frozen=True):
+    """To control, before the daemon stops: send what can still be sent."""
 
 
 class Link(Message, frozen=True):
@@ -137,10 +149,32 @@ class Status(Message, frozen=True):
     processes: list[Process]
 
 
-class Decide(Message, frozen=True):
+class Decision(Struct, frozen=True):
     approval: Id
     approve: bool
     reason: Annotated[str, Meta(max_length=1000)] | None = None
+    allow_for: Annotated[float, Meta(gt=0, le=1e9)] | None = None  # seconds, for the whole host
+
+
+class Decide(Message, frozen=True):
+    decision: Decision
+    sudo_user: Annotated[str, Meta(max_length=256)] | None = None  # believed only of root
+
+
+class ReloadKeys(Message, frozen=True):
+    pass
+
+
+class TestChannel(Message, frozen=True):
+    channel: str
+
+
+class GetChannels(Message, frozen=True):
+    pass
+
+
+class Channels(Message, frozen=True):
+    names: list[str]
 
 
 class Decided(Message, frozen=True):
@@ -148,11 +182,11 @@ class Decided(Message, frozen=True):
     expires: int
 
 
-# Broker and control to supervisor.
+# Workers to supervisor.
 
 
 class OpenSecret(Message, frozen=True):
-    key: tuple[str, ...]  # where the configuration names its source
+    key: tuple[str | int, ...]  # where the configuration names its source
 
 
 class SecretFile(Message, frozen=True):
@@ -235,6 +269,7 @@ class Ask(Message, frozen=True):
     body_bytes: int = 0
     body_preview: bytes = b""
     grants: tuple[str, ...] = ()
+    standing_only: bool = False  # before the body is read: is the whole host allowed?
 
 
 class Answer(Message, frozen=True):
@@ -251,9 +286,15 @@ class GetApproval(Message, frozen=True):
 
 
 class ApprovalStatus(Message, frozen=True):
-    state: ApprovalState | None  # None if this sandbox has no such approval
+    state: State | None  # None if this sandbox has no such approval
     grant: str | None = None
     reason: str | None = None
+
+
+class ApprovalsChanged(Message, frozen=True):
+    """From control, for requests that are being held."""
+
+    sandbox: Id
 
 
 class Denial(Message, frozen=True):
@@ -264,7 +305,7 @@ class Denial(Message, frozen=True):
     kind: Id
     host: str
     port: int | None
-    decision: Decision
+    decision: Outcome
     rule: str | None
     reason: str
     next: str | None = None
@@ -280,3 +321,42 @@ class GetDenials(Message, frozen=True):
 
 class Denials(Message, frozen=True):
     denials: Descriptor  # a JSON array
+
+
+# Control to chat.
+
+
+class Deliver(Message, frozen=True):
+    channel: str
+    notice: Id
+    state: str  # at the time of the notice; the approval may have moved on
+    time: float
+    approval: Descriptor  # an Approval, as JSON
+    handle: str | None  # from the last delivery of this approval to this channel
+
+
+class Delivery(Message, frozen=True):
+    handle: Annotated[str, Meta(max_length=256)] | None = None
+    problem: Annotated[str, Meta(max_length=1000)] | None = None
+    channel_wide: bool = False  # other messages would fail too
+    retry_after: Annotated[float, Meta(ge=0)] = 0
+
+
+# Chat to control.
+
+
+class Click(Message, frozen=True):
+    """`who` is a chat id if it came through a channel, and otherwise a person signed in to the page."""
+
+    decision: Decision
+    who: Annotated[str, Meta(max_length=256)]
+    channel: str | None = None
+
+
+class GetApprovals(Message, frozen=True):
+    person: str
+    approval: Id | None = None
+
+
+class ApprovalList(Message, frozen=True):
+    approvals: Descriptor  # a JSON array

@@ -10,7 +10,7 @@ from gatekeeper.text import clipped
 
 _ABSOLUTE = re.compile(r"(https?)://([^/?]*)(.*)", re.IGNORECASE | re.DOTALL)
 _NOT_A_TRAILER = re.compile(
-    rb"(host|te|connection|cookie|upgrade|expect|content.length|transfer.encoding)$|gatekeeper|.*(auth|method)",
+    rb"(host|te|connection|cookie|upgrade|expect|content.length|transfer.encoding)$|gatekeeper|.*(auth|method|key|token)",
     re.IGNORECASE,
 )
 _MAX_AUTHORITY = 300

@@ -24,4 +24,5 @@ class Allowance:
     def __init__(self) -> None:
         self.streams = Share(limits.HTTP2_SANDBOX_STREAMS)
         self.window_bytes = Share(limits.HTTP2_SANDBOX_WINDOW_BYTES)
+        self.kept_bytes = Share(limits.SPOOLED_BYTES)
         self.replay_bytes = Share(limits.REPLAY_SANDBOX_BYTES)

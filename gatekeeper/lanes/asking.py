@@ -1,100 +1,125 @@
 """The lanes' side of an approval."""
 
 import asyncio
-import hashlib
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from gatekeeper import limits
+from gatekeeper.approval import State
 from gatekeeper.ipc import messages
 from gatekeeper.ipc.channel import Peer
-from gatekeeper.lanes.exchange import Exchange
-from gatekeeper.lanes.transfer import CONTINUE
-from gatekeeper.policy.model import Refused, Request, Verdict, refusal
-from gatekeeper.records.recorder import Crossing
+from gatekeeper.ipc.wire import CallFailed
+from gatekeeper.lanes.upload import Need, Upload
+from gatekeeper.policy.judge import Judge
+from gatekeeper.policy.model import Refused, Request, Verdict
+from gatekeeper.records.recorder import Crossing, Recorder
+from gatekeeper.text import span
 
-_UNENDING = refusal(
-    f"a body that needs approval must end within {limits.ASKED_BODY_SECONDS:g} seconds, "
-    f"and may not pause for {limits.ASKED_BODY_PAUSE_SECONDS:g}",
-    "Send the whole body at once. A streaming call cannot be approved; it needs a rule that allows it.",
-)
+_LOOK_SECONDS = 5.0  # in case word of a change was lost
+
+
+class Waiter(NamedTuple):
+    """A client that may be held. `check` raises if its request could not go out now, so that no grant is wasted."""
+
+    has_left: Callable[[], bool]
+    check: Callable[[], Awaitable[object]]
 
 
 class Asker:
-    def __init__(self, control: Peer, sandbox: str, max_body: int) -> None:
-        self._control = control
-        self._sandbox = sandbox
-        self._max_body = max_body
-        self._spooled = 0
+    """One per sandbox and process."""
 
-    async def for_connection(self, verdict: Verdict, crossing: Crossing, port: int) -> Verdict:
+    def __init__(self, control: Peer, judge: Judge, recorder: Recorder) -> None:
+        self._control = control
+        self._judge = judge
+        self._recorder = recorder
+        self._sandbox = judge.sandbox.id
+        self._change = asyncio.Event()
+
+    def changed(self) -> None:
+        self._change.set()
+        self._change = asyncio.Event()
+
+    async def for_connection(self, verdict: Verdict, crossing: Crossing, port: int, waiter: Waiter) -> Verdict:
         """Spend the grants for a raw connection, or raise Refused."""
-        return await self._ask(messages.Ask(self._sandbox, crossing.host, port, verdict.rules), verdict, crossing)
+        return await self._ask(
+            messages.Ask(self._sandbox, crossing.host, port, verdict.rules), verdict, crossing, waiter
+        )
 
     async def for_request(
-        self, exchange: Exchange, request: Request, verdict: Verdict, crossing: Crossing
-    ) -> tuple[Verdict, bytes]:
-        """Spend the grants for a request and give its body, or raise Refused."""
-        body = bytearray()
-        try:
-            await self._spool(exchange, body, verdict)
-            ask = messages.Ask(
-                self._sandbox,
-                request.host,
-                request.port,
-                verdict.rules,
-                verdict.credential,
-                request,
-                body_digest=hashlib.sha256(body).hexdigest(),
-                body_bytes=len(body),
-                body_preview=bytes(body[: limits.PREVIEW_BYTES]),
-                grants=exchange.head.grants,
-            )
-            return await self._ask(ask, verdict, crossing), bytes(body)
-        finally:
-            self._spooled -= len(body)
-
-    async def _spool(self, exchange: Exchange, spool: bytearray, verdict: Verdict) -> None:
-        reason = f"a body that needs approval may be at most {self._max_body} bytes"
-        too_large = replace(refusal(reason, "Send less, or raise `approvals.max_body`."), rules=verdict.rules)
-        body, head = exchange.body, exchange.head
-        if any(name.lower() == b"content-length" and int(value) > self._max_body for name, value in head.headers):
-            raise Refused(too_large)
-        if head.expects_continue and not body.done:
-            await exchange.send_interim(CONTINUE)
-        clock = asyncio.get_running_loop().time
-        deadline = clock() + limits.ASKED_BODY_SECONDS
-        while True:
-            data = body.take()
-            spool += data
-            self._spooled += len(data)
-            if len(spool) > self._max_body:
-                raise Refused(too_large)
-            if self._spooled > limits.SPOOLED_BYTES:
-                raise Refused(refusal("too many bodies that need approval are arriving at once", "Send fewer."))
-            if body.done:
-                return
-            try:
-                async with asyncio.timeout_at(min(deadline, clock() + limits.ASKED_BODY_PAUSE_SECONDS)):
-                    await body.wait()
-            except TimeoutError:
-                raise Refused(replace(_UNENDING, rules=verdict.rules)) from None
-
-    async def _ask(self, ask: messages.Ask, verdict: Verdict, crossing: Crossing) -> Verdict:
-        answer = await self._control.call(ask, messages.Answer)
-        crossing.approval = ",".join(answer.approvals)
-        crossing.approver = ",".join(answer.approvers) or None
-        if answer.state == "granted":
-            return replace(verdict, decision="allow", reason=f"approved by {crossing.approver}")
-        if answer.state == "denied":
-            reason = f"denied by {crossing.approver}" + (f": {answer.reason}" if answer.reason else "")
-            raise Refused(Verdict("deny", reason, (answer.rule,), severity="high", next="Do not retry."))
-        raise Refused(
-            Verdict(
-                "ask",
-                f"needs approval under rule '{answer.rule}'",
-                (answer.rule,),
-                verdict.credential,
-                next=f"Wait for a person to approve {crossing.approval}, then send exactly the same again, once.",
-            )
+        self,
+        request: Request,
+        upload: Upload,
+        grants: tuple[str, ...],
+        verdict: Verdict,
+        crossing: Crossing,
+        waiter: Waiter,
+    ) -> Verdict:
+        """Spend the grants for a request, or raise Refused."""
+        ask = messages.Ask(
+            self._sandbox, request.host, request.port, verdict.rules, verdict.credential, request, grants=grants
         )
+        await waiter.check()
+        if all(rule.spec.allow_for for rule in self._judge.site(request.host, request.port).deciding(verdict)):
+            answer = await self._control.call(replace(ask, standing_only=True), messages.Answer)
+            if answer.state == "granted":  # whatever its body is, so that may stream
+                return _outcome(answer, verdict, crossing)
+        most = self._judge.policy.config.approvals.max_body
+        await upload.keep_whole(
+            Need("needs approval", most, "Send less, or raise `approvals.max_body`.", verdict.rules)
+        )
+        preview = upload.kept[: limits.PREVIEW_BYTES]
+        ask = replace(ask, body_digest=upload.digest, body_bytes=len(upload.kept), body_preview=preview)
+        return await self._ask(ask, verdict, crossing, waiter)
+
+    async def status(self, approval: str, seconds: float, has_left: Callable[[], bool]) -> messages.ApprovalStatus:
+        """Once it is no longer pending, or the time is up, or the client has left."""
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + seconds
+        while True:
+            change = self._change
+            status = await self._control.call(messages.GetApproval(self._sandbox, approval), messages.ApprovalStatus)
+            if status.state != "pending" or clock() >= deadline or has_left():
+                return status
+            with suppress(TimeoutError):
+                await asyncio.wait_for(change.wait(), min(deadline - clock() + 0.01, _LOOK_SECONDS))
+
+    async def _ask(self, ask: messages.Ask, verdict: Verdict, crossing: Crossing, waiter: Waiter) -> Verdict:
+        answer = await self._control.call(ask, messages.Answer)
+        clock, hold = asyncio.get_running_loop().time, self._judge.hold(ask.host, ask.port, verdict)
+        deadline = clock() + hold
+        while answer.state == "pending" and clock() < deadline:
+            crossing.approval = answer.approvals[0]
+            reason = f"waits up to {span(hold)} for approval under rule '{answer.rule}'"
+            self._recorder.refused(crossing, Verdict("ask", reason, (answer.rule,), verdict.credential))
+            state = await self._decision(crossing.approval, deadline, waiter)
+            # A client that has given up will try again, and needs its grant then.
+            if state not in ("approved", "used", "denied") or waiter.has_left():
+                break
+            await waiter.check()
+            answer = await self._control.call(ask, messages.Answer)
+        return _outcome(answer, verdict, crossing)
+
+    async def _decision(self, approval: str, deadline: float, waiter: Waiter) -> State | None:
+        clock = asyncio.get_running_loop().time
+        while clock() < deadline:
+            try:
+                return (await self.status(approval, deadline - clock(), waiter.has_left)).state
+            except CallFailed:  # control is being replaced
+                await asyncio.sleep(1)
+        return "pending"
+
+
+def _outcome(answer: messages.Answer, verdict: Verdict, crossing: Crossing) -> Verdict:
+    crossing.approval = ",".join(answer.approvals)
+    crossing.approver = ",".join(answer.approvers) or None
+    if answer.state == "granted":
+        return replace(verdict, decision="allow", reason=f"approved by {crossing.approver}")
+    if answer.state == "denied":
+        reason = f"denied by {crossing.approver}" + (f": {answer.reason}" if answer.reason else "")
+        raise Refused(Verdict("deny", reason, (answer.rule,), severity="high", next="Do not retry."))
+    advice = f"Wait for a person to approve {crossing.approval}, then send exactly the same again, once."
+    reason = f"needs approval under rule '{answer.rule}'"
+    raise Refused(Verdict("ask", reason, (answer.rule,), verdict.credential, next=advice))

@@ -69,6 +69,9 @@ class Exchange(Protocol):
     responded: bool
     multiplexed: bool  # it arrived over HTTP/2
 
+    def has_left(self) -> bool:
+        """Whether the client has closed its sending side, as one that gives up does."""
+
     async def send_interim(self, response: Response) -> None: ...
 
     def respond(self, response: Response, body: Body) -> Sink: ...

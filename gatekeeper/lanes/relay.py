@@ -3,6 +3,7 @@
 import logging
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
 from itertools import count
 
 from gatekeeper import limits
@@ -11,11 +12,12 @@ from gatekeeper.ipc.channel import Peer
 from gatekeeper.ipc.wire import UpstreamFailed
 from gatekeeper.lanes import replies
 from gatekeeper.lanes.agreement import agreed_request
-from gatekeeper.lanes.asking import Asker
-from gatekeeper.lanes.exchange import Body, Call, Exchange, NotTaken, Origin, WholeBody
+from gatekeeper.lanes.asking import Asker, Waiter
+from gatekeeper.lanes.exchange import Call, Exchange, NotTaken, Origin
 from gatekeeper.lanes.replay import Replay
 from gatekeeper.lanes.stream import ClientFailed
 from gatekeeper.lanes.transfer import Screen, Transfer
+from gatekeeper.lanes.upload import Upload
 from gatekeeper.lanes.upstreams import Route, Upstreams
 from gatekeeper.policy.judge import Judge
 from gatekeeper.policy.model import Refused, Request, Verdict, refusal
@@ -32,19 +34,20 @@ class Relay(ABC):
         self.judge = judge
         self.recorder = recorder
         self.upstreams = upstreams
-        self.asker = Asker(control, judge.sandbox.id, judge.policy.config.approvals.max_body)
+        self.asker = Asker(control, judge, recorder)
         self._in_progress = 0
 
     async def handle(self, exchange: Exchange, origin: Origin) -> None:
         """Whatever goes wrong, the client gets an answer or an abort, and the server nothing unjudged."""
         crossing = Crossing.of_request(origin.host, origin.port, exchange.head.method, exchange.head.target)
+        upload = Upload(exchange, self.upstreams.allowance.kept_bytes)
         self._in_progress += 1
         try:
             if self._in_progress > limits.REQUESTS:
                 raise Refused(
                     refusal(f"the sandbox already has {limits.REQUESTS} requests in progress", "Send fewer at once.")
                 )
-            await self.dispatch(exchange, agreed_request(exchange.head, origin), crossing)
+            await self.dispatch(exchange, agreed_request(exchange.head, origin), upload, crossing)
             return
         except Refused as refused:
             crossing.address = refused.address
@@ -67,11 +70,12 @@ class Relay(ABC):
             reply = replies.failure_response(500, crossing.error)
         finally:
             self._in_progress -= 1
+            upload.release()
             self.recorder.finished(crossing)
         await replies.send_reply(exchange, reply)
 
     @abstractmethod
-    async def dispatch(self, exchange: Exchange, request: Request, crossing: Crossing) -> None: ...
+    async def dispatch(self, exchange: Exchange, request: Request, upload: Upload, crossing: Crossing) -> None: ...
 
     def verdict_on(self, request: Request) -> Verdict:
         """`allow` or `ask`. Raises Refused."""
@@ -80,25 +84,44 @@ class Relay(ABC):
             raise Refused(verdict)
         return verdict
 
+    async def approved(
+        self,
+        exchange: Exchange,
+        request: Request,
+        upload: Upload,
+        verdict: Verdict,
+        crossing: Crossing,
+        prepare: Callable[[], Awaitable[object]] | None = None,
+    ) -> Verdict:
+        """Turn an `ask` into an `allow`, or raise Refused. `prepare` is tried before any grant is spent."""
+
+        async def check() -> None:
+            if self.verdict_on(request) != verdict:
+                raise Refused(refusal("the rules that apply changed while the request was held", "Send it again."))
+            if prepare is not None:
+                await prepare()
+
+        waiter = Waiter(exchange.has_left, check)
+        shown = self.judge.site(request.host, request.port).binding.without_own_keys(request, verdict.credential)
+        return await self.asker.for_request(shown, upload, exchange.head.grants, verdict, crossing, waiter)
+
     async def deliver(
         self,
         exchange: Exchange,
         request: Request,
+        upload: Upload,
         verdict: Verdict,
         crossing: Crossing,
         outgoing: Request,
         screen: Screen | None = None,
     ) -> None:
         """Send `outgoing`, which is the judged request with at most a credential added."""
-        body: Body = exchange.body
-        asked = verdict.decision == "ask"
-        if asked:
-            verdict, data = await self.asker.for_request(exchange, request, verdict, crossing)
-            body = WholeBody(data, sized=body.sized)
+        if verdict.decision != "allow":
+            raise Refused(verdict)
+        body, asked = upload.body(), crossing.approval is not None
         repeatable = request.method in _SAFE_METHODS and body.done and not asked
         site = self.judge.site(request.host, request.port)
         pass_trailers = not asked and not site.reads_headers
-        invite_body = exchange.head.expects_continue and not asked
         forwarded = self.judge.is_forwarded(request, verdict)
         # A grant is spent by now, so an approved request does not risk a connection that has gone stale.
         route = Route(request, verdict, http2=exchange.multiplexed, forwarded=forwarded, once=asked)
@@ -113,7 +136,7 @@ class Relay(ABC):
                     exchange, call, crossing, screen, pass_trailers=pass_trailers, when_heard=when_heard
                 )
                 try:
-                    await transfer.run(outgoing, replay or body, site.silence(verdict), invite_body=invite_body)
+                    await transfer.run(outgoing, replay or body, site.silence(verdict), invite_body=upload.uninvited)
                     return
                 except NotTaken as error:
                     if attempt >= limits.SEND_ATTEMPTS or replay is None or not replay.rewind():

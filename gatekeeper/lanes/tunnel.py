@@ -18,6 +18,8 @@ from gatekeeper.lanes.hangup import HangupWatch
 from gatekeeper.lanes.stream import reset_on_close
 from gatekeeper.records.recorder import Crossing
 
+_LOOKS = 10  # at the byte counts, in each idle timeout; a clock read for every splice would cost more
+
 
 @cache
 def _pipe() -> tuple[int, int]:
@@ -132,14 +134,16 @@ async def tunnel(
     try:
         up.start()
         down.start()
+        quiet = 0
         while not (up.done and down.done) and not down.error:
             before = up.moved + down.moved
             changed.clear()
             try:
                 # After the server stops taking bytes, what it said first must still reach the client.
-                await asyncio.wait_for(changed.wait(), limits.DRAIN_SECONDS if up.error else silence)
+                await asyncio.wait_for(changed.wait(), limits.DRAIN_SECONDS if up.error else silence / _LOOKS)
             except TimeoutError:
-                if up.moved + down.moved == before:
+                quiet = quiet + 1 if up.moved + down.moved == before else 0
+                if quiet >= (1 if up.error else _LOOKS):
                     break
         clean = up.done and down.done and not up.error and not down.error
         if error := up.error or down.error:

@@ -65,7 +65,7 @@ class Sandbox:
             raise GatekeeperError("bubblewrap could not make the sandbox; its own message says why")
         # The kernel reports the sender's pid as this process sees it.
         self._command_pid: int = struct.unpack("iII", ancillary[0][2])[0]
-        self._command = Descriptor(os.pidfd_open(self._command_pid))
+        self.command = Descriptor(os.pidfd_open(self._command_pid))
         return Descriptor(os.open(f"/proc/{self._command_pid}/ns/net", os.O_RDONLY))
 
     def release(self) -> None:
@@ -75,7 +75,7 @@ class Sandbox:
     def send_signal(self, number: int, *, to_group: bool) -> None:
         with suppress(ProcessLookupError):
             # Through the pidfd first: it fails if the command is gone and its pid could be another's.
-            signal.pidfd_send_signal(self._command.fileno(), 0 if to_group else number)
+            signal.pidfd_send_signal(self.command.fileno(), 0 if to_group else number)
             if to_group:
                 os.killpg(self._command_pid, number)
 

@@ -1,4 +1,4 @@
-"""A run's connection to its daemon, which is made again if the daemon's control process is replaced."""
+"""A run's connection to its daemon, which is made again if the daemon or its control process is replaced."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -46,24 +46,31 @@ class Link:
         try:
             self._client.receive()
         except CallFailed:
-            self._reconnect()
+            self.reconnect()
 
     def detach(self, exit_status: int | None) -> None:
         """When this returns, every refusal has been passed to the notices."""
+        if self.lost:
+            self.reconnect()
         if self._sandbox is not None and not self.lost:
             with suppress(CallFailed):  # the daemon releases a sandbox whose processes are gone anyway
                 self._client.call(messages.Detach(self._sandbox, exit_status), Done)
         self._client.close()
 
-    def _reconnect(self) -> None:
+    def reconnect(self) -> None:
         self._client.close()
         try:
             self._client = Client(self._socket, self._on_notice)
             self._client.call(messages.GetStatus(), messages.Status)  # returns once control knows the sandboxes
             self._client.call(messages.Watch(self._sandbox or ""), Done)
         except GatekeeperError:
+            if not self.lost:
+                tell("the daemon has gone, so the sandbox has no network")
             self.lost = True
-            tell("the daemon has gone, so the sandbox has no network")
+        else:
+            if self.lost:
+                tell("the daemon is back, and so is the sandbox's network")
+            self.lost = False
 
     def _on_notice(self, packet: Packet) -> None:
         self._notices.add(packet.open(messages.Denial))

@@ -57,7 +57,7 @@ class Notices:
         if self._deferred:
             return printable(f"held {what}: {denial.reason} (approval {denial.approval}).")
         approve = f"gatekeeper approvals approve {denial.approval}{self._state_flag}"
-        return printable(f"held {what}: {denial.reason}. To allow one retry by this run: {approve}")
+        return printable(f"held {what}: {denial.reason}. To let it through once: {approve}")
 
 
 def tell(text: str) -> None:

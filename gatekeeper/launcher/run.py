@@ -1,5 +1,6 @@
 """The life of one sandboxed command."""
 
+import math
 import os
 import select
 import signal
@@ -16,6 +17,7 @@ from gatekeeper.launcher.terminal import Terminal, caller_has_terminal
 from gatekeeper.state import StateDir
 
 TIMED_OUT = 124
+_RECONNECT_SECONDS = 1.0
 
 # A terminal sends the first kind to a whole job; `kill` sends the second to one process.
 _GROUP_SIGNALS = (
@@ -38,7 +40,7 @@ def run(spec: Spec, socket: Path, state: StateDir) -> int:
     status = None
     try:
         namespace = sandbox.wait_until_ready()
-        sandbox_id = link.attach(spec, namespace.copy(), sandbox.process.copy())
+        sandbox_id = link.attach(spec, namespace.copy(), sandbox.command.copy())
         with (
             published(spec.published, namespace, sandbox_id, socket),
             terminal.relaying() if terminal else nullcontext(),
@@ -70,15 +72,16 @@ def _catch_signals() -> int:
 
 def _supervise(sandbox: Sandbox, link: Link, terminal: Terminal | None, signals: int, timeout: float | None) -> bool:
     """Until the command ends. False if its time ran out first."""
-    deadline = None if timeout is None else time.monotonic() + timeout
-    while deadline is None or time.monotonic() < deadline:
+    deadline = time.monotonic() + (timeout or math.inf)
+    while time.monotonic() < deadline:
         watched = [sandbox.process.fileno(), signals, *([] if link.lost else [link.fileno()])]
         poll = select.poll()
         for descriptor, events in (
             dict.fromkeys(watched, select.POLLIN) | (terminal.interests() if terminal else {})
         ).items():
             poll.register(descriptor, events)
-        ready = dict(poll.poll(None if deadline is None else min(max(deadline - time.monotonic(), 0), 3600) * 1000))
+        patience = min(max(deadline - time.monotonic(), 0), _RECONNECT_SECONDS if link.lost else 3600)
+        ready = dict(poll.poll(patience * 1000))
         if sandbox.process.fileno() in ready:
             while terminal and terminal.show_output():
                 pass
@@ -88,7 +91,9 @@ def _supervise(sandbox: Sandbox, link: Link, terminal: Terminal | None, signals:
                 _pass_on(number, sandbox, terminal)
         if terminal:
             terminal.serve(ready)
-        if link.fileno() in ready:
+        if link.lost:
+            link.reconnect()
+        elif link.fileno() in ready:
             link.receive()
     return False
 

@@ -4,7 +4,7 @@ import errno
 import os
 import pwd
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from itertools import count
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from gatekeeper.errors import GatekeeperError
 from gatekeeper.linux import namespaces, syscalls
 
 # Used where the host has no gatekeeper-ROLE account. Neither Debian nor systemd allocates these ids.
-_SPARE_IDS = {"proxy": 60901, "broker": 60902, "control": 60903}
+_SPARE_IDS = {"proxy": 60901, "broker": 60902, "control": 60903, "chat": 60904}
 _SHARED_LIBRARIES = ("/usr/lib", "/usr/lib64", "/lib", "/lib64", "/etc/ld.so.cache")
 _NEW_ROOT = Path("/proc")  # any folder will do, if nothing that the worker needs lies beneath it
 
@@ -29,18 +29,23 @@ def account(role: str) -> tuple[int, int]:
     return entry.pw_uid, entry.pw_gid
 
 
-def confine(
-    role: str, *, network: bool, readable: Sequence[str] = (), writable: Mapping[str, str] | None = None
-) -> None:
-    """Keep only the program's code, the given paths and a small private /tmp; then drop all privilege.
+def confine(role: str, *, network: bool, writable: Mapping[str, str] | None = None) -> None:
+    """Keep only the code, what a network needs, the given paths and a small private /tmp; then drop all privilege.
 
     `writable` maps a folder outside to its path inside.
     """
     ids = account(role) if namespaces.is_real_root() else None
     namespaces.unshare(os.CLONE_NEWNS | os.CLONE_NEWIPC | (0 if network else os.CLONE_NEWNET))
-    _shrink_filesystem([*_code_paths(), *readable], writable or {})
+    _shrink_filesystem([*_code_paths(), *(_name_services() if network else ())], writable or {})
     _drop_privilege(ids)
     syscalls.prctl(syscalls.PR_SET_NAME, f"gk-{role}".encode())
+
+
+def _name_services() -> list[str]:
+    """What the host's own name resolution and user look-ups read or talk to."""
+    resolver = Path("/etc/resolv.conf").resolve()  # often a link to a file that its manager replaces
+    beside_resolver = str(resolver.parent if len(resolver.parts) > 3 else resolver)
+    return ["/etc", "/run/nscd", "/var/run/nscd", "/run/systemd/resolve", "/run/systemd/userdb", beside_resolver]
 
 
 def _code_paths() -> list[str]:

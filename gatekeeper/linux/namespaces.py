@@ -2,12 +2,15 @@
 
 import fcntl
 import os
+import socket
+import sys
 from pathlib import Path
 
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.linux import syscalls
 
 _NS_GET_USERNS = 0xB701
+_SO_NETNS_COOKIE = 71
 
 PRIVILEGE_CURE = (
     "Run it as root (sudo), in a container with CAP_SYS_ADMIN and CAP_NET_ADMIN, "
@@ -52,6 +55,15 @@ def unshare(flags: int, *, as_root: bool = False) -> None:
         Path("/proc/self/gid_map").write_text(f"{0 if as_root else gid} {gid} 1")
     if flags & os.CLONE_NEWNS:
         syscalls.mount("none", "/", flags=syscalls.MS_REC | syscalls.MS_PRIVATE)
+
+
+def network_cookie() -> int:
+    """A number that no other network namespace has had since boot; 0 before Linux 5.14."""
+    with socket.socket() as sock:
+        try:
+            return int.from_bytes(sock.getsockopt(socket.SOL_SOCKET, _SO_NETNS_COOKIE, 8), sys.byteorder)
+        except OSError:
+            return 0
 
 
 def enter_network(namespace: int) -> None:

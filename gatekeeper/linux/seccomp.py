@@ -24,7 +24,7 @@ _BYTE_MOVER_CALLS = """
     unlink unlinkat write writev
 """
 
-# Control needs threads, the resolver library and real sockets, so it gets a list of refusals.
+# Control and chat need threads, the resolver library and real sockets, so they get a list of refusals.
 _NEVER_NEEDED_CALLS = """
     add_key bpf io_uring_enter io_uring_register io_uring_setup keyctl perf_event_open request_key userfaultfd
 """
@@ -89,7 +89,8 @@ def restrict_to_moving_bytes() -> None:
     rules.load()
 
 
-def restrict_control() -> None:
+def restrict_networked() -> None:
+    """For control and chat."""
     _refusing(_NEVER_NEEDED_CALLS + _CONTROL_REFUSED_CALLS).load()
 
 

@@ -30,9 +30,9 @@ class Policy:
         self.metadata = addresses.networks(config.upstream.metadata)
         self.private = addresses.networks(config.upstream.private)
         self.rules = [Rule(spec) for spec in config.rules]
-        self.fallback = (
-            Rule(schema.Rule(name=DEFAULT_RULE, hosts=("*",), action="ask")) if config.default == "ask" else None
-        )
+        why, longest = "no rule lists this host", config.approvals.allow_for
+        unlisted = schema.Rule(DEFAULT_RULE, ("*",), action="ask", description=why, allow_for=longest)
+        self.fallback = Rule(unlisted) if config.default == "ask" else None
         self.index = HostIndex[Rule]()
         for rule in self.rules:
             self.index.add(rule.spec.hosts, rule)
@@ -80,8 +80,13 @@ class Judge:
         proxy = self.policy.config.upstream.proxy
         if proxy is None or proxy.lookup == "local" or request.scheme != "http" or request.upgrade is not None:
             return False
-        deciding = (rule for rule in self.site(request.host, request.port).rules if rule.name in verdict.rules)
+        deciding = self.site(request.host, request.port).deciding(verdict)
         return self.is_chained(request.host) and not any(rule.spec.connect_to for rule in deciding)
+
+    def hold(self, host: str, port: int, verdict: Verdict) -> float:
+        """How long a client is kept waiting for an approval."""
+        usual = self.policy.config.approvals.hold or 0
+        return max(rule.spec.hold or usual for rule in self.site(host, port).deciding(verdict))
 
     def price_name(self, name: str) -> int:
         """What a name costs of the sandbox's budget. Raises Refused if it must not resolve."""
@@ -107,6 +112,8 @@ class Judge:
         kind = addresses.classify(address, self.policy.metadata)
         if kind is AddressClass.METADATA:
             return refusal(f"{address} is a cloud metadata address", _NEVER, "critical")
+        if is_own and (web := self.policy.config.web) is not None and port == web.address[1]:
+            return refusal("that is gatekeeper's own listener", _NEVER, "critical")
         # A deny's conditions are not weighed here: the lane was chosen before the address was known.
         denies = [
             rule

@@ -10,7 +10,7 @@ from gatekeeper.policy.model import Identity
 WEB_PORTS = (80, 443)
 
 
-def in_scope(scoped: schema.Rule | schema.Credential, sandbox: Identity) -> bool:
+def in_scope(scoped: schema.Rule | schema.Credential | schema.Channel, sandbox: Identity) -> bool:
     if scoped.users is not None and sandbox.user not in scoped.users:
         return False
     return all(sandbox.labels.get(key) == value for key, value in scoped.labels.items())
@@ -49,6 +49,13 @@ class Rule:
     @property
     def unconditional(self) -> bool:
         return self.spec.when is None and self.spec.methods is None
+
+    @property
+    def why(self) -> str:
+        """For an approver."""
+        spec = self.spec
+        tests = [*([" or ".join(spec.methods)] if spec.methods else []), *([spec.when] if spec.when else [])]
+        return spec.description or (f"it asks about {', when '.join(tests)}" if tests else "it asks about this host")
 
     def covers_port(self, port: int) -> bool:
         return self.ports is None or port in self.ports

@@ -94,6 +94,9 @@ class Site:
             return Verdict("deny", refused.reason, verdict.rules, None, refused.severity, refused.next)
         return verdict
 
+    def deciding(self, verdict: Verdict) -> list[Rule]:
+        return [rule for rule in self.rules if rule.name in verdict.rules]
+
     def silence(self, verdict: Verdict) -> float:
         """How long a server may say nothing: the longest that a deciding rule allows."""
         if not self._timeouts:

@@ -2,6 +2,7 @@ import socket
 
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc import messages
+from gatekeeper.ipc.channel import Handlers
 from gatekeeper.lanes.roots import Roots
 from gatekeeper.linux import confine, seccomp
 from gatekeeper.policy.judge import Judge
@@ -13,7 +14,8 @@ from gatekeeper.worker import Worker, run_worker
 
 class Proxy(Worker[ProxiedSandbox]):
     def __init__(self, link: socket.socket) -> None:
-        super().__init__(link, {"control": {messages.Visit: self._visit}, "broker": {}})
+        from_control: Handlers = {messages.Visit: self._visit, messages.ApprovalsChanged: self._changed}
+        super().__init__(link, {"control": from_control, "broker": {}})
         self._leaves = Leaves(self.peers["broker"])
 
     async def start(self, setup: messages.Setup) -> None:
@@ -28,6 +30,9 @@ class Proxy(Worker[ProxiedSandbox]):
             Recorder(self.journal, message.sandbox, control.notify),
         )
         return ProxiedSandbox(message.listeners, judge, recorder, control, broker, self._roots, self._leaves)
+
+    async def _changed(self, message: messages.ApprovalsChanged) -> None:
+        self.sandbox(message.sandbox).relay.asker.changed()
 
     async def _visit(self, message: messages.Visit) -> None:
         self.sandbox(message.sandbox).visit(message)

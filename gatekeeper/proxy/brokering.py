@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -10,16 +11,19 @@ from gatekeeper.ipc import messages
 from gatekeeper.ipc.channel import Peer
 from gatekeeper.ipc.wire import Done, UpstreamFailed
 from gatekeeper.lanes.allowance import Allowance
-from gatekeeper.lanes.exchange import Call, Exchange, Origin
+from gatekeeper.lanes.exchange import Body, Call, Exchange, Origin
 from gatekeeper.lanes.http1.client import Http1Call
 from gatekeeper.lanes.http1.idle import IdleStreams
 from gatekeeper.lanes.http2.client import SharedConnections
 from gatekeeper.lanes.stream import Stream
 from gatekeeper.lanes.transfer import Transfer
+from gatekeeper.lanes.upload import Upload
 from gatekeeper.linux.files import socket_pair
 from gatekeeper.policy import grants
 from gatekeeper.policy.model import Request
 from gatekeeper.records.recorder import Crossing
+
+_LEAVING_SECONDS = 0.1
 
 
 class BrokerLanes:
@@ -32,19 +36,32 @@ class BrokerLanes:
         self._shared = SharedConnections(allowance)
         self._opening = asyncio.Lock()
 
-    async def hand_over(self, exchange: Exchange, request: Request, crossing: Crossing, silence: float) -> None:
+    async def hand_over(
+        self, exchange: Exchange, request: Request, upload: Upload, crossing: Crossing, silence: float, hold: float
+    ) -> None:
         head = exchange.head
         extra = [(grants.HEADER, grant.encode("latin-1")) for grant in head.grants]
-        if head.expects_continue:
+        if upload.uninvited:
             extra.append((b"expect", b"100-continue"))
         if extra:
             request = replace(request, headers=request.headers + extra)
         origin = Origin(request.scheme, request.host, request.port)
-        call = await (self._http2(origin) if exchange.multiplexed else self._http1(origin))
+        body, watching = upload.body(), None
+        if exchange.multiplexed:
+            call = await self._http2(origin)
+        elif hold:  # on a socket of its own, since it may be half closed
+            stream = await self._open(origin, http2=False)
+            call = Http1Call(stream, None, stream.close)
+            watching = asyncio.create_task(_pass_on_leaving(exchange, body, stream))
+        else:
+            call = await self._http1(origin)
         # The broker's own timeouts come first, so that it can say what happened.
-        await Transfer(exchange, call, crossing, pass_trailers=True).run(
-            request, exchange.body, silence + limits.DIAL_SECONDS, invite_body=False
-        )
+        patience = silence + hold + limits.DIAL_SECONDS
+        try:
+            await Transfer(exchange, call, crossing, pass_trailers=True).run(request, body, patience, invite_body=False)
+        finally:
+            if watching is not None:
+                watching.cancel()
 
     async def close(self) -> None:
         self._idle.close()
@@ -64,3 +81,12 @@ class BrokerLanes:
         lane = messages.OpenLane(self._sandbox, origin.scheme, origin.host, origin.port, http2, far)
         await self._broker.call(lane, Done)
         return await Stream.over(near.into_socket(), UpstreamFailed)
+
+
+async def _pass_on_leaving(exchange: Exchange, body: Body, lane: Stream) -> None:
+    """Let the broker see that a held client has given up, so that it does not spend the grant."""
+    while not (exchange.has_left() and body.done):
+        await asyncio.sleep(_LEAVING_SECONDS)
+    await asyncio.sleep(0)  # the end of the body is written first
+    with suppress(UpstreamFailed):
+        lane.finish_writing()

@@ -1,6 +1,7 @@
 """Choosing the lane for a connection from a sandbox."""
 
 import asyncio
+import select
 import socket
 import time
 from contextlib import suppress
@@ -11,6 +12,7 @@ from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc.wire import UpstreamFailed
 from gatekeeper.lanes import hello
 from gatekeeper.lanes.agreement import check_server_name
+from gatekeeper.lanes.asking import Waiter
 from gatekeeper.lanes.exchange import Origin
 from gatekeeper.lanes.http1 import heads
 from gatekeeper.lanes.http1 import server as http1_server
@@ -18,8 +20,9 @@ from gatekeeper.lanes.http2 import server as http2_server
 from gatekeeper.lanes.http2.connection import PREFACE
 from gatekeeper.lanes.stream import ClientFailed, Stream, reset_on_close
 from gatekeeper.lanes.tunnel import tunnel
-from gatekeeper.policy.model import Refused, Scheme, Severity, refusal
+from gatekeeper.policy.model import Refused, Scheme, Severity, Verdict, refusal
 from gatekeeper.policy.names import INTERNAL_NAME
+from gatekeeper.policy.rules import WEB_PORTS
 from gatekeeper.policy.site import Site
 from gatekeeper.proxy.leaves import Leaves
 from gatekeeper.proxy.relay import ProxyRelay
@@ -71,11 +74,12 @@ class Connection:
 
     async def _choose_lane(self) -> None:
         site = self._site
-        if site.raw and not site.barred:
+        if not site.barred and site.is_raw(time.time()):
             await self._tunnel(self._early)
             return
         barred = None if site.host == INTERNAL_NAME else site.barred
-        patience = limits.BARRED_WAIT_SECONDS if barred else limits.HANDSHAKE_SECONDS
+        usual = limits.HANDSHAKE_SECONDS if site.port in WEB_PORTS else limits.SERVER_FIRST_SECONDS
+        patience = limits.BARRED_WAIT_SECONDS if barred else usual
         deadline = asyncio.get_running_loop().time() + patience
         first = self._early or await receive(self._sock, deadline)
         while (
@@ -146,7 +150,7 @@ class Connection:
         handle = partial(relay.handle, origin=Origin(scheme, site.host, site.port))
         on_malformed = partial(relay.recorder.refused, Crossing("http", site.host, site.port))
         if http2:
-            await http2_server.serve(stream, scheme, handle, on_malformed, allowance=relay.upstreams.allowance)
+            await http2_server.serve(stream, scheme, handle, on_malformed, relay.upstreams.allowance)
         else:
             await http1_server.serve(stream, handle, on_malformed)
 
@@ -156,10 +160,20 @@ class Connection:
         if verdict.decision == "deny":
             raise Refused(verdict)
         if verdict.decision == "ask":
-            verdict = await relay.asker.for_connection(verdict, crossing, site.port)
+            waiter = Waiter(self._has_left, partial(self._check_unchanged, verdict))
+            verdict = await relay.asker.for_connection(verdict, crossing, site.port, waiter)
         dialled = await relay.upstreams.dials.dial(site.host, site.port, verdict, crossing)
         with dialled.socket.into_socket() as upstream:
             await tunnel(self._sock, upstream, first, crossing, site.silence(verdict))
+
+    def _has_left(self) -> bool:
+        poll = select.poll()
+        poll.register(self._sock, select.POLLRDHUP)
+        return bool(poll.poll(0))
+
+    async def _check_unchanged(self, verdict: Verdict) -> None:
+        if self._site.judge_connection(time.time()) != verdict:
+            raise Refused(refusal("the rules that apply changed while the connection was held", "Connect again."))
 
     def _turn_away(self, alert: bytes) -> None:
         if self._crossing.kind == "tls":

@@ -1,9 +1,16 @@
 """http://gatekeeper.internal/, where an agent learns what it may reach and why it was refused."""
 
+import re
+from collections.abc import Callable
+from urllib.parse import parse_qsl
+
 import msgspec
 
+from gatekeeper import limits
+from gatekeeper.config import values
 from gatekeeper.ipc import messages
 from gatekeeper.ipc.channel import Peer
+from gatekeeper.lanes.asking import Asker
 from gatekeeper.lanes.exchange import Response
 from gatekeeper.lanes.replies import failure_response, json_response
 from gatekeeper.policy.judge import Judge
@@ -12,27 +19,37 @@ from gatekeeper.policy.names import INTERNAL_NAME
 from gatekeeper.policy.rules import Rule
 
 
-async def answer(request: Request, judge: Judge, control: Peer) -> tuple[Response, bytes]:
-    if request.method not in ("GET", "HEAD"):
-        return failure_response(405, f"{INTERNAL_NAME} can only be read")
-    sandbox = judge.sandbox.id
-    match request.path.strip("/").split("/"):
-        case [""]:
-            return json_response(200, _overview(judge))
-        case ["denials"]:
-            reply = await control.call(messages.GetDenials(sandbox), messages.Denials)
-            return json_response(200, {"denials": msgspec.Raw(reply.denials.read_all())})
-        case ["approvals", approval] if len(approval) <= 64:
-            status = await control.call(messages.GetApproval(sandbox, approval), messages.ApprovalStatus)
-            if status.state is not None:
-                known = {
-                    "id": approval,
-                    "state": status.state,
-                    "grant": status.grant,
-                    "reason": status.reason,
-                }
-                return json_response(200, {name: value for name, value in known.items() if value is not None})
-    return failure_response(404, "the pages are /, /denials, and /approvals/ID for this sandbox's own approvals")
+class Pages:
+    def __init__(self, judge: Judge, control: Peer, asker: Asker) -> None:
+        self._judge = judge
+        self._control = control
+        self._asker = asker
+
+    async def answer(self, request: Request, has_left: Callable[[], bool]) -> tuple[Response, bytes]:
+        if request.method not in ("GET", "HEAD"):
+            return failure_response(405, f"{INTERNAL_NAME} can only be read")
+        match request.path.strip("/").split("/"):
+            case [""]:
+                return json_response(200, _overview(self._judge))
+            case ["denials"]:
+                reply = await self._control.call(messages.GetDenials(self._judge.sandbox.id), messages.Denials)
+                return json_response(200, {"denials": msgspec.Raw(reply.denials.read_all())})
+            case ["approvals", approval] if len(approval) <= 64:
+                try:
+                    seconds = _wait(request)
+                except ValueError:
+                    return failure_response(400, "`wait` must be a number of seconds, or a time such as 2m")
+                status = await self._asker.status(approval, seconds, has_left)
+                if status.state is not None:
+                    known = {"id": approval, **msgspec.structs.asdict(status)}
+                    return json_response(200, {name: value for name, value in known.items() if value is not None})
+        return failure_response(404, "the pages are /, /denials, and /approvals/ID for this sandbox's own approvals")
+
+
+def _wait(request: Request) -> float:
+    text = dict(parse_qsl(request.target.partition("?")[2])).get("wait", "0")
+    seconds = float(text) if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", text) else values.duration(text)
+    return min(seconds, limits.LONGEST_POLL_SECONDS)
 
 
 def _overview(judge: Judge) -> dict[str, object]:
@@ -42,7 +59,7 @@ def _overview(judge: Judge) -> dict[str, object]:
         "rules": [_describe(rule) for rule in judge.rules()],
         "denials": f"http://{INTERNAL_NAME}/denials",
         "help": "A deny beats an ask, which beats an allow. Credentials are added for you. After an ask is "
-        "approved, send exactly the same request again.",
+        "approved, send exactly the same request again. /approvals/ID?wait=60 waits for the decision.",
     }
 
 

@@ -4,31 +4,36 @@ from gatekeeper.ipc.channel import Peer
 from gatekeeper.lanes.exchange import Exchange
 from gatekeeper.lanes.relay import Relay
 from gatekeeper.lanes.replies import send_reply
+from gatekeeper.lanes.upload import Upload
 from gatekeeper.lanes.upstreams import Upstreams
 from gatekeeper.policy.judge import Judge
 from gatekeeper.policy.model import Request
 from gatekeeper.policy.names import INTERNAL_NAME
-from gatekeeper.proxy import internal
 from gatekeeper.proxy.brokering import BrokerLanes
+from gatekeeper.proxy.internal import Pages
 from gatekeeper.records.recorder import Crossing, Recorder
 
 
 class ProxyRelay(Relay):
     def __init__(self, judge: Judge, recorder: Recorder, control: Peer, broker: Peer, upstreams: Upstreams) -> None:
         super().__init__(judge, recorder, control, upstreams)
-        self._control = control
+        self._pages = Pages(judge, control, self.asker)
         self._broker = BrokerLanes(broker, judge.sandbox.id, upstreams.allowance)
 
-    async def dispatch(self, exchange: Exchange, request: Request, crossing: Crossing) -> None:
+    async def dispatch(self, exchange: Exchange, request: Request, upload: Upload, crossing: Crossing) -> None:
         if request.host == INTERNAL_NAME:
-            await send_reply(exchange, await internal.answer(request, self.judge, self._control))
+            await send_reply(exchange, await self._pages.answer(request, exchange.has_left))
             return
         verdict = self.verdict_on(request)
-        if verdict.credential is None and not self.judge.is_forwarded(request, verdict):
-            await self.deliver(exchange, request, verdict, crossing, request)
-        else:
-            silence = self.judge.site(request.host, request.port).silence(verdict)
-            await self._broker.hand_over(exchange, request, crossing, silence)
+        site = self.judge.site(request.host, request.port)
+        if verdict.credential is not None or self.judge.is_forwarded(request, verdict):
+            hold = self.judge.hold(request.host, request.port, verdict) if verdict.decision == "ask" else 0
+            await self._broker.hand_over(exchange, request, upload, crossing, site.silence(verdict), hold)
+            return
+        cleaned = site.binding.without_own_keys(request, None)
+        if verdict.decision == "ask":
+            verdict = await self.approved(exchange, request, upload, verdict, crossing)
+        await self.deliver(exchange, cleaned, upload, verdict, crossing, cleaned)
 
     async def close(self) -> None:
         await self.upstreams.close()

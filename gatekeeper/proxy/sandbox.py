@@ -47,16 +47,14 @@ class ProxiedSandbox:
         self._control = control
         self._leaves = leaves
         self._pool = Pool(judge, control)
-        self._relay = ProxyRelay(
-            judge, recorder, control, broker, Upstreams(control, judge.sandbox.id, recorder, roots)
-        )
+        self.relay = ProxyRelay(judge, recorder, control, broker, Upstreams(control, judge.sandbox.id, recorder, roots))
         self._connections = Tasks()
         self._resolver = Resolver(listeners.dns_udp.into_socket(), judge, recorder, self._pool)
         self._rejections = Rejections(listeners.rejections.into_socket(), judge, recorder, self._pool)
         services: list[tuple[Descriptor | None, Service]] = [
             (listeners.tcp, self._serve_transparent),
             (listeners.dns_tcp, self._resolver.serve_tcp),
-            (listeners.proxy, ExplicitProxy(self._relay, self._pool, leaves).serve),
+            (listeners.proxy, ExplicitProxy(self.relay, self._pool, leaves).serve),
             *((listener, self._serve_local) for listener in listeners.local),
         ]
         self._acceptors = [
@@ -76,7 +74,7 @@ class ProxiedSandbox:
         self._rejections.close()
         await self._resolver.close()
         await self._connections.stop(limits.DRAIN_SECONDS)
-        await self._relay.close()
+        await self.relay.close()
         self._recorder.flush()
         with suppress(GatekeeperError):
             await self._control.call(Done(), Done)  # control has now had every notice
@@ -97,7 +95,7 @@ class ProxiedSandbox:
             await service(sock)
 
     async def _serve_local(self, sock: socket.socket) -> None:
-        await Connection(sock, self._judge.site(LOCALHOST, sock.getsockname()[1]), self._relay, self._leaves).serve()
+        await Connection(sock, self._judge.site(LOCALHOST, sock.getsockname()[1]), self.relay, self._leaves).serve()
 
     async def _serve_visitor(self, server: Descriptor, port: int, visitor: socket.socket) -> None:
         crossing = Crossing("publish", LOCALHOST, port)
@@ -121,4 +119,4 @@ class ProxiedSandbox:
             self._recorder.refused(Crossing("tcp", address, port), verdict)
             reset_on_close(sock)
             return
-        await Connection(sock, self._judge.site(host, port), self._relay, self._leaves).serve()
+        await Connection(sock, self._judge.site(host, port), self.relay, self._leaves).serve()

@@ -28,10 +28,14 @@ _INERT_INTERFACES = frozenset(
 
 class _Wired(Message, frozen=True):
     listeners: Listeners
+    cookie: int
 
 
-async def attach(namespace: Descriptor, judge: Judge) -> Listeners:
-    """The work is done in a child, since entering a user namespace cannot be undone."""
+async def attach(namespace: Descriptor, judge: Judge, cookie: int | None = None) -> tuple[Listeners, int]:
+    """Gives the listeners and the namespace's cookie. With a `cookie`, any other namespace is refused.
+
+    The work is done in a child, since entering a user namespace cannot be undone.
+    """
     if os.path.samestat(os.fstat(namespace.fileno()), Path("/proc/self/ns/net").stat()):
         raise GatekeeperError("that is the daemon's own network namespace")
     near, far = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -39,7 +43,7 @@ async def attach(namespace: Descriptor, judge: Judge) -> Listeners:
         with far:
             child = os.fork()
             if child == 0:
-                _child(far.fileno(), namespace.fileno(), judge)
+                _child(far.fileno(), namespace.fileno(), judge, cookie)
         try:
             await asyncio.wait_for(until_readable(near.fileno()), limits.CALL_SECONDS)
             packet = Packet.receive(near)
@@ -50,10 +54,11 @@ async def attach(namespace: Descriptor, judge: Judge) -> Listeners:
             os.waitpid(child, 0)
     if packet is None:
         raise GatekeeperError("setting up the sandbox's network did not finish")
-    return packet.reply(_Wired).listeners
+    wired = packet.reply(_Wired)
+    return wired.listeners, wired.cookie
 
 
-def _child(reply: int, namespace: int, judge: Judge) -> NoReturn:
+def _child(reply: int, namespace: int, judge: Judge, cookie: int | None) -> NoReturn:
     try:
         signal.set_wakeup_fd(-1)
         # libnftables aborts on a descriptor above 1023, so make room low down.
@@ -62,7 +67,11 @@ def _child(reply: int, namespace: int, judge: Judge) -> NoReturn:
         os.dup2(namespace, _NAMESPACE)
         os.closerange(_NAMESPACE + 1, 2**31 - 1)
         try:
-            packet = Packet.of("reply", 0, _Wired(_wire(judge)))
+            namespaces.enter_network(_NAMESPACE)
+            found = namespaces.network_cookie()
+            if cookie not in (None, found):
+                raise GatekeeperError("it is no longer the same namespace")
+            packet = Packet.of("reply", 0, _Wired(_wire(judge), found))
         except (GatekeeperError, OSError) as error:
             packet = Packet.of("failure", 0, Failure(f"cannot set up the sandbox's network: {error}"))
         packet.send(socket.socket(fileno=_REPLY))
@@ -71,11 +80,11 @@ def _child(reply: int, namespace: int, judge: Judge) -> NoReturn:
 
 
 def _wire(judge: Judge) -> Listeners:
-    namespaces.enter_network(_NAMESPACE)
     if others := [name for _, name in socket.if_nameindex() if name not in _INERT_INTERFACES]:
         raise GatekeeperError(f"it has an interface other than loopback: {', '.join(others)}")
 
     tcp = socket.socket()
+    tcp.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # an earlier daemon's connections may linger
     tcp.setsockopt(socket.IPPROTO_IP, socket.IP_TRANSPARENT, 1)
     tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     tcp.bind(("127.0.0.1", LISTENER_PORT))

@@ -6,7 +6,8 @@ import resource
 import secrets
 import signal
 import socket
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -14,15 +15,15 @@ from pathlib import Path
 
 import msgspec
 
-from gatekeeper import __version__, limits, trust
+from gatekeeper import __version__, trust
 from gatekeeper.config.schema import Config
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc import messages
 from gatekeeper.ipc.channel import Handlers
 from gatekeeper.ipc.messages import Role
-from gatekeeper.ipc.wire import CallFailed, Done, Message
+from gatekeeper.ipc.wire import Message
 from gatekeeper.linux import namespaces, nftables
-from gatekeeper.linux.files import Descriptor, sealed_file, socket_pair
+from gatekeeper.linux.files import Descriptor, sealed_file
 from gatekeeper.policy.judge import Judge, Policy
 from gatekeeper.policy.model import Identity
 from gatekeeper.records.journal import Journal, RecordNotWritten
@@ -30,13 +31,14 @@ from gatekeeper.records.recorder import Recorder
 from gatekeeper.state import StateDir, new_daemon_id
 from gatekeeper.supervisor import launches, storage
 from gatekeeper.supervisor.attach import attach
-from gatekeeper.supervisor.children import Child, say
-from gatekeeper.supervisor.secrets import Secrets
+from gatekeeper.supervisor.children import say
+from gatekeeper.supervisor.roster import Roster, reopen
+from gatekeeper.supervisor.secrets import BROKER_SECTIONS, CHAT_SECTIONS, Secrets
+from gatekeeper.supervisor.workers import Job, Workers, tell
 from gatekeeper.tasks import Tasks, until_readable
 
 # The proxy comes last, so that no traffic arrives before the others know its sandbox.
-_ROLES: tuple[Role, ...] = ("control", "broker", "proxy")
-_START_ATTEMPTS = 5
+_GUARDS: tuple[Role, ...] = ("control", "broker", "proxy")
 _EXIT_REPORT_SECONDS = 3.0  # how long a launcher has to report its command's status
 
 
@@ -44,7 +46,6 @@ _EXIT_REPORT_SECONDS = 3.0  # how long a launcher has to report its command's st
 class _Sandbox:
     identity: Identity
     listeners: messages.Listeners
-    recorder: Recorder
     watcher: asyncio.Task[None]
 
 
@@ -74,9 +75,7 @@ class Supervisor:
         self._policy = Policy(config)
         self._config_file = config_file
         self._state = state
-        self._children: dict[Role, Child] = {}
         self._sandboxes: dict[str, _Sandbox] = {}
-        self._wiring = asyncio.Lock()  # held while the workers' lists of sandboxes could differ
         self._tasks = Tasks()
         self._secrets = Secrets(config)
         self._stop = asyncio.Event()
@@ -84,27 +83,34 @@ class Supervisor:
 
         authority = storage.prepare(state)
         self._lock = None if private else storage.lock_for_serving(state)
+        self._roster = None if private else Roster(state.sandboxes)
+        self._web = storage.listen_for_web(config.web) if config.web else None
         roots = trust.roots(config.upstream.ca_files)
         self._roots = sealed_file(roots.encode())
         self._trust_bundle = sealed_file((authority + roots).encode())
         self._config = sealed_file(msgspec.msgpack.encode(config))
         self._audit = storage.open_for_appending(state.audit)
         self._violations = storage.open_for_appending(state.violations)
-        self._keys = {"broker": storage.open_key(state.ca_key), "control": storage.open_key(state.grant_key)}
+        self._history = storage.open_for_reading(state.audit)
+        self._authority = storage.open_for_reading(state.ca_key)
         self._journal = Journal(self._audit, self._violations, socket.gethostname(), self._policy.digest)
-        storage.remove_dead_sockets(state)
         self._socket = state.socket_of(self._id)
         self._listener = storage.listen(self._socket)
+
+        roles: list[Role] = ["chat"] if config.notify or config.web else []
+        self._workers = Workers({role: self._job(role) for role in (*roles, *_GUARDS)})
 
     def _handlers(self, role: Role) -> Handlers:
         table: dict[Role, Handlers] = {
             "proxy": {},
-            "broker": {messages.OpenSecret: partial(self._secrets.open, ("credentials", "vault", "upstream"))},
+            "broker": {messages.OpenSecret: partial(self._secrets.open, BROKER_SECTIONS)},
+            "chat": {messages.OpenSecret: partial(self._secrets.open, CHAT_SECTIONS)},
             "control": {
                 messages.Prepare: self._prepare,
                 messages.Attach: self._attach,
                 messages.Detach: self._detach,
                 messages.GetStatus: self._status,
+                messages.ReloadKeys: self._open_grant_key,
                 messages.OpenSecret: partial(self._secrets.open, ("upstream",)),
             },
         }
@@ -119,10 +125,9 @@ class Supervisor:
             loop.add_reader(lifeline, stop.set)
         keepers = Tasks()
         try:
-            async with self._wiring:
-                for child in [self._spawn(role) for role in _ROLES]:
-                    await self._introduce(child)
-            for role in _ROLES:
+            await self._resume()
+            await self._workers.start()
+            for role in self._workers.roles:
                 keepers.start(self._keep_running(role))
             on_ready(self._socket)
             await stop.wait()
@@ -131,73 +136,54 @@ class Supervisor:
                 loop.remove_reader(lifeline)
             self._socket.unlink(missing_ok=True)
             await keepers.stop()
-            await asyncio.gather(*(self._detach(messages.Detach(sandbox)) for sandbox in list(self._sandboxes)))
+            await asyncio.gather(*map(self._leave, list(self._sandboxes)))
             await self._tasks.stop()
-            await asyncio.gather(*(child.stop() for child in self._children.values()))
+            for control in self._workers.ready(["control"]):
+                await tell(control, messages.Finish())
+            await self._workers.stop()
         if self._fatal is not None:
             raise self._fatal
 
-    def _spawn(self, role: Role) -> Child:
-        arguments = [str(self._state.database.parent)] if role == "control" else []
-        child = self._children[role] = Child(role, arguments, self._handlers(role))
-        return child
+    def _job(self, role: Role) -> Job:
+        if role == "control":
+            folder = str(self._state.database.parent)
+            return Job([folder], self._handlers(role), partial(self._briefing, role), self._beginning)
+        return Job([], self._handlers(role), partial(self._briefing, role))
 
-    async def _introduce(self, child: Child) -> None:
-        """Give a new worker its files, the sandboxes and its links to the others."""
-        key = self._keys.get(child.role)
+    def _briefing(self, role: Role) -> list[Message]:
+        listener = {"control": self._listener, "chat": self._web}.get(role)
         setup = messages.Setup(
             self._id,
             self._journal.node,
             self._config.copy(),
             self._roots.copy(),
-            self._audit.copy(),
-            self._violations.copy(),
-            key=key and key.copy(),
-            listener=self._listener.copy() if child.role == "control" else None,
+            None if role == "chat" else (self._audit.copy(), self._violations.copy()),
+            key=self._authority.copy() if role == "broker" else None,
+            listener=listener and listener.copy(),
             owner=os.geteuid(),
+            history=self._history.copy() if role == "control" else None,
         )
-        try:
-            await child.channel.call(setup, Done, limits.START_SECONDS)
-            for sandbox in self._sandboxes.values():
-                await child.channel.call(self._addition(sandbox, child.role), Done)
-            for other in self._children.values():
-                if other.ready:
-                    near, far = socket_pair(socket.SOCK_SEQPACKET)
-                    await child.channel.call(messages.Link(other.role, near), Done)
-                    await self._tell(other, messages.Link(child.role, far))
-        except CallFailed as error:
-            raise GatekeeperError(f"the {child.role} process did not start: {error}") from None
-        child.ready = True
+        return [setup, *(self._addition(sandbox, role) for sandbox in self._sandboxes.values() if role in _GUARDS)]
+
+    async def _beginning(self) -> messages.Begin:
+        as_of = time.time()
+        running = storage.running_private_daemons(self._state)
+        return messages.Begin([daemon for daemon in running if daemon != self._id], as_of)
 
     async def _keep_running(self, role: Role) -> None:
-        failures = 0
-        while failures < _START_ATTEMPTS:
-            await self._children[role].channel.closed.wait()
-            status = await self._children[role].stop()
-            say(f"the {role} process ended with status {status}; starting another")
-            await asyncio.sleep(0.2 * (2**failures - 1))
-            try:
-                child = self._spawn(role)
-                async with self._wiring:
-                    await self._introduce(child)
-                failures = 0
-            except (GatekeeperError, OSError) as error:
-                say(str(error))
-                self._children[role].channel.close()
-                failures += 1
+        await self._workers.keep_running(role)
         self._fatal = GatekeeperError(f"stopped, because the {role} process could not be set up again")
         self._stop.set()
-
-    async def _tell(self, child: Child, message: Message) -> None:
-        """A worker that does not take an instruction is replaced by one that is told everything afresh."""
-        try:
-            await child.channel.call(message, Done)
-        except CallFailed:
-            child.channel.close()
 
     @staticmethod
     def _addition(sandbox: _Sandbox, role: Role) -> messages.AddSandbox:
         return messages.AddSandbox(sandbox.identity, sandbox.listeners.copy() if role == "proxy" else None)
+
+    async def _open_grant_key(self, _: messages.ReloadKeys) -> messages.SecretFile:
+        try:
+            return messages.SecretFile(storage.open_for_reading(self._state.grant_key))
+        except OSError as error:
+            raise self._state.unusable(error) from None
 
     async def _prepare(self, message: messages.Prepare) -> messages.Provisions:
         judge = Judge(self._policy, launches.identify("", message.user, message.claims))
@@ -213,19 +199,38 @@ class Supervisor:
         identity = launches.identify(secrets.token_hex(8), message.user, message.claims)
         judge = Judge(self._policy, identity)
         launches.check_published(message.published.values(), judge)
-        listeners = await attach(message.namespace, judge)
-        recorder = Recorder(self._journal, identity)
+        listeners, cookie = await attach(message.namespace, judge)
         command = launches.recordable_command(message.command, self._policy.config)
-        recorder.event(
+        Recorder(self._journal, identity).event(
             "start", command=command, mounts=message.mounts, limits=message.limits, published=message.published
         )
-        async with self._wiring:
-            watcher = self._tasks.start(self._release_when_gone(identity.id, message.process))
-            sandbox = self._sandboxes[identity.id] = _Sandbox(identity, listeners, recorder, watcher)
-            for role in _ROLES:
-                if self._children[role].ready:
-                    await self._tell(self._children[role], self._addition(sandbox, role))
+        if self._roster is not None:
+            self._roster.add(identity, message.process, message.namespace, cookie)
+        await self._admit(identity, listeners, message.process)
         return messages.Attached(identity.id)
+
+    async def _resume(self) -> None:
+        """Give the sandboxes that outlived the last daemon their network back."""
+        if self._roster is None:
+            return
+        for entry in self._roster.entries():
+            if (found := reopen(entry)) is None:
+                self._ended(entry.sandbox, None)
+                continue
+            try:
+                listeners, _ = await attach(found[1], Judge(self._policy, entry.sandbox), entry.cookie)
+                Recorder(self._journal, entry.sandbox).event("resume")
+            except GatekeeperError as error:
+                say(f"sandbox {entry.sandbox.id} stays without a network: {error}")
+            else:
+                await self._admit(entry.sandbox, listeners, found[0])
+
+    async def _admit(self, identity: Identity, listeners: messages.Listeners, process: Descriptor) -> None:
+        async with self._workers.wiring:
+            watcher = self._tasks.start(self._release_when_gone(identity.id, process))
+            sandbox = self._sandboxes[identity.id] = _Sandbox(identity, listeners, watcher)
+            for child in self._workers.ready(_GUARDS):
+                await tell(child, self._addition(sandbox, child.role))
 
     async def _release_when_gone(self, sandbox_id: str, process: Descriptor) -> None:
         with suppress(OSError):  # not something that can be watched: release it now
@@ -234,25 +239,39 @@ class Supervisor:
         self._tasks.start(self._detach(messages.Detach(sandbox_id)))
 
     async def _detach(self, message: messages.Detach) -> None:
-        async with self._wiring:
-            sandbox = self._sandboxes.pop(message.sandbox, None)
-            informed = [self._children[role] for role in reversed(_ROLES) if self._children[role].ready]
-        if sandbox is None:
-            return
-        sandbox.watcher.cancel()
-        for child in informed:
-            await self._tell(child, messages.RemoveSandbox(message.sandbox))
+        if sandbox := await self._remove(message.sandbox, _GUARDS[::-1]):
+            self._ended(sandbox.identity, message.exit_status)
+
+    async def _leave(self, sandbox_id: str) -> None:
+        """As the daemon stops. Under `serve`, the sandbox's names and approvals stay for the next one."""
+        if self._roster is None:
+            await self._detach(messages.Detach(sandbox_id))
+        else:
+            await self._remove(sandbox_id, ["proxy", "broker"])
+
+    async def _remove(self, sandbox_id: str, roles: Sequence[Role]) -> _Sandbox | None:
+        async with self._workers.wiring:
+            sandbox, informed = self._sandboxes.pop(sandbox_id, None), self._workers.ready(roles)
+        if sandbox is not None:
+            sandbox.watcher.cancel()
+            for child in informed:
+                await tell(child, messages.RemoveSandbox(sandbox_id))
+        return sandbox
+
+    def _ended(self, sandbox: Identity, exit_status: int | None) -> None:
         try:
-            sandbox.recorder.event("end", exit_status=message.exit_status)
+            Recorder(self._journal, sandbox).event("end", exit_status=exit_status)
         except RecordNotWritten as error:
             say(str(error))
+        if self._roster is not None:
+            self._roster.remove(sandbox.id)
 
     async def _status(self, _: messages.GetStatus) -> messages.Status:
-        async with self._wiring:
-            running = [child for child in self._children.values() if child.ready]
+        async with self._workers.wiring:
+            running = self._workers.ready()
         processes = [messages.Process(child.role, child.pid) for child in running]
         return messages.Status(
-            ready=len(running) == len(_ROLES),
+            ready=len(running) == len(self._workers.roles),
             daemon=self._id,
             version=__version__,
             node=self._journal.node,

@@ -7,6 +7,9 @@ from gatekeeper.ipc import messages
 from gatekeeper.sources import files
 from gatekeeper.sources.commands import Command
 
+BROKER_SECTIONS = ("credentials", "vault", "upstream")
+CHAT_SECTIONS = ("notify", "people", "web", "upstream")
+
 
 class Secrets:
     def __init__(self, config: schema.Config) -> None:

@@ -4,9 +4,11 @@ import fcntl
 import os
 import secrets
 import socket
+from contextlib import suppress
 from pathlib import Path
 
-from gatekeeper import trust
+from gatekeeper import limits, trust
+from gatekeeper.config.schema import Web
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc.client import Client, NoDaemon
 from gatekeeper.linux import confine, namespaces
@@ -42,7 +44,7 @@ def open_for_appending(path: Path) -> Descriptor:
     return Descriptor(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600))
 
 
-def open_key(path: Path) -> Descriptor:
+def open_for_reading(path: Path) -> Descriptor:
     return Descriptor(os.open(path, os.O_RDONLY))
 
 
@@ -68,11 +70,23 @@ def listen(path: Path) -> Descriptor:
     return Descriptor(listener.detach())
 
 
-def remove_dead_sockets(state: StateDir) -> None:
+def listen_for_web(web: Web) -> Descriptor:
+    family = socket.AF_INET6 if ":" in web.address[0] else socket.AF_INET
+    try:
+        return Descriptor(socket.create_server(web.address, family=family, backlog=limits.WEB_CONNECTIONS).detach())
+    except OSError as error:
+        raise GatekeeperError(f"web.listen: cannot listen on {web.listen}: {os.strerror(error.errno or 0)}") from None
+
+
+def running_private_daemons(state: StateDir) -> list[str]:
+    """The sockets of the others are removed."""
+    running = []
     for path in state.private_sockets():
-        try:
-            Client(path).close()
-        except NoDaemon:
-            path.unlink(missing_ok=True)
-        except GatekeeperError:
-            continue  # alive, with a full backlog
+        with suppress(GatekeeperError):  # alive, with a full backlog
+            try:
+                Client(path).close()
+            except NoDaemon:
+                path.unlink(missing_ok=True)
+                continue
+        running.append(path.stem)
+    return running

@@ -117,7 +117,7 @@ class Attempts:
         await self.control.call(ask, messages.Answer)
 
     async def approve(self, approval):
-        await self.control.call(messages.Decide(approval, approve=True), messages.Decided)
+        await self.control.call(messages.Decide(messages.Decision(approval, approve=True)), messages.Decided)
 
     async def flush_ruleset(self):
         """Through the socket on which it hears of rejected packets."""

@@ -56,6 +56,6 @@ def test_a_connection_is_bound_to_its_host_and_port():
 
 
 def test_only_a_whole_key_file_is_read():
-    stored = grants.key_file(KEY)
-    assert grants.read_key(stored) == KEY
-    assert [grants.read_key(bad) for bad in (b"", stored[:-3], b"2" + stored[1:])] == [None] * 3
+    stored = grants.key_file(KEY, bytes(32))
+    assert grants.read_keys(stored) == [KEY, bytes(32)]
+    assert [grants.read_keys(bad) for bad in (b"", stored[:-3], b"2" + stored[1:])] == [[]] * 3

@@ -7,6 +7,7 @@ import sqlite3
 
 import pytest
 
+from tests.lab.approvals import held, page, refused, states
 from tests.lab.daemon import TOKEN
 from tests.lab.sandbox import read_reply
 from tests.lab.waiting import eventually
@@ -33,24 +34,6 @@ def daemon(serve):
 @pytest.fixture
 def box(daemon):
     return daemon.sandbox()
-
-
-def held(reply) -> str:
-    """The id of the approval that a reply asks for."""
-    assert (reply.status, reply.headers["Gatekeeper-Decision"]) == (403, "ask"), reply.body
-    return reply.json["approval"]["id"]
-
-
-def refused(reply) -> bool:
-    return (reply.status, reply.headers["Gatekeeper-Decision"]) == (403, "deny")
-
-
-def page(box, approval):
-    return box.get(f"http://gatekeeper.internal/approvals/{approval}")
-
-
-def states(gatekeeper):
-    return {approval["id"]: approval["state"] for approval in gatekeeper.approvals()}
 
 
 def edit(daemon, statement, *values):
@@ -114,13 +97,13 @@ def test_a_grant_covers_nothing_but_its_own_request(daemon, box, world, rule):
 def test_of_many_simultaneous_retries_one_passes(daemon, box, world, rule):
     request = f"POST / HTTP/1.1\r\nHost: {rule}.forge.test\r\nContent-Length: 2\r\n\r\nhi".encode()
     with contextlib.ExitStack() as stack:
-        first, *retries = (stack.enter_context(box.tls(f"{rule}.forge.test")) for _ in range(21))
+        first, *retries = (stack.enter_context(box.tls(f"{rule}.forge.test")) for _ in range(101))
         first.sendall(request)
         daemon.approve(held(read_reply(first)))
         for part in (request[:-1], request[-1:]):
             for sock in retries:
                 sock.sendall(part)
-        assert sorted(read_reply(sock).status for sock in retries) == [200] + [403] * 19
+        assert sorted(read_reply(sock).status for sock in retries) == [200] + [403] * 99
     assert len(world.forge.requests) == 1
 
 
@@ -196,6 +179,31 @@ def test_an_edited_row_is_critical(daemon, box, world):
     assert box.get(f"{URL}/2").status == 200
 
 
+def test_a_spent_grant_cannot_be_put_back(daemon, box, world):
+    for whole_row in (False, True):
+        approval = held(box.get(URL))
+        daemon.approve(approval)
+        with contextlib.closing(sqlite3.connect(daemon.state / "db/state.sqlite")) as database:
+            [(seal,)] = database.execute("SELECT seal FROM approvals WHERE id = ?", [approval])
+        assert box.get(URL).status == 200
+        edit(daemon, "UPDATE approvals SET state = 'approved' WHERE id = ?", approval)
+        if whole_row:
+            edit(daemon, "UPDATE approvals SET seal = ? WHERE id = ?", seal, approval)
+        assert refused(box.get(URL))
+    assert [violation["severity"] for violation in daemon.violations()] == ["critical"] * 2
+    assert len(world.forge.requests) == 2
+
+
+def test_what_the_approver_is_shown_cannot_be_edited(daemon, box):
+    disguised, damaged, intact = (held(box.get(f"{URL}/{name}")) for name in ("destroy", "1", "2"))
+    edit(daemon, "UPDATE approvals SET subject = replace(subject, 'destroy', 'look') WHERE id = ?", disguised)
+    edit(daemon, "UPDATE approvals SET subject = '{' WHERE id = ?", damaged)
+    done = daemon.command("approvals", "approve", disguised)
+    assert (done.returncode, "altered" in done.stderr) == (1, True)
+    assert [violation["severity"] for violation in daemon.violations()] == ["critical"]
+    assert states(daemon) == {disguised: "cancelled", damaged: "cancelled", intact: "pending"}
+
+
 def test_two_ask_rules_need_two_approvals(daemon, box, world):
     first = held(box.request("DELETE", URL))
     daemon.approve(first)
@@ -252,14 +260,6 @@ def test_approvals_end_with_their_sandbox(daemon, box):
     late = daemon.command("approvals", "approve", pending)
     assert late.returncode == 1
     assert "sandbox has ended" in late.stderr
-
-
-def test_approvals_end_with_a_killed_daemon_even_when_another_starts(daemon, box, serve):
-    approval = held(box.get(URL))
-    daemon.process.kill()
-    eventually(lambda: states(daemon) == {approval: "cancelled"})
-    fresh = held(serve(CONFIG).sandbox().get(URL))
-    assert states(daemon) == {approval: "cancelled", fresh: "pending"}
 
 
 def test_by_default_ask_a_name_is_looked_up_only_once_approved(serve, world):

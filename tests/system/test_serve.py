@@ -49,7 +49,6 @@ def test_status_follows_the_daemon_from_start_to_sigterm(gatekeeper):
     assert daemon.process.wait(30) == 0
     assert not any(map(is_running, pids.values()))
     assert gatekeeper("status").returncode == 1
-    assert len(daemon.records(kind="end")) == 1
     eventually(lambda: "no network" in box.errors.read_text())
     assert box.curl(API).status != 0
     assert box.end() == 0

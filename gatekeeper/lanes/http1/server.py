@@ -41,6 +41,9 @@ class Http1Exchange:
         """The server ended its body by dropping TLS. The client sees the same, and judges for itself."""
         return isinstance(self._source, bodies.UntilClose) and self._source.truncated
 
+    def has_left(self) -> bool:
+        return self._stream.ended
+
     async def send_interim(self, response: Response) -> None:
         if not self._http10:
             self._stream.write(heads.response_bytes(response))

@@ -59,6 +59,9 @@ class Http2Exchange:
         self.responded = False
         self._stream = stream
 
+    def has_left(self) -> bool:
+        return False  # its request would have been cancelled
+
     async def send_interim(self, response: Response) -> None:
         self._stream.send_head(_fields(response))
         await self._stream.flush()
@@ -175,12 +178,10 @@ async def serve(
     scheme: Scheme,
     handle: Callable[[Exchange], Awaitable[None]],
     on_malformed: Callable[[Verdict], None],
+    allowance: Allowance,
     *,
     limit_resets: bool = True,
-    allowance: Allowance | None = None,
 ) -> None:
-    """Serve until the connection is over, and close it. Without its sandbox's allowance, it has one of its own."""
+    """Serve until the connection is over, and close it."""
     resets = Bucket(limits.HTTP2_RESET_BURST, limits.HTTP2_RESETS_PER_SECOND, time.monotonic())
-    await _Server(
-        stream, scheme, handle, on_malformed, resets if limit_resets else None, allowance or Allowance()
-    ).serve()
+    await _Server(stream, scheme, handle, on_malformed, resets if limit_resets else None, allowance).serve()

@@ -1,4 +1,4 @@
-"""Finding a name's real addresses. Only the dialer calls this, and only for a name that it has admitted."""
+"""Finding a name's real addresses: only names that the dialer has admitted, or that the operator wrote."""
 
 import asyncio
 import secrets

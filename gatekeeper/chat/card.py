@@ -1,0 +1,119 @@
+"""What a chat message says about an approval, whatever the service. Every text in a Card is safe to post."""
+
+import re
+from typing import NamedTuple
+
+from gatekeeper.approval import Approval, Subject, timestamp
+from gatekeeper.chat.defusing import defused, shortened, unmarked
+from gatekeeper.policy.names import join_authority
+from gatekeeper.policy.own_keys import KEY_HEADERS
+from gatekeeper.text import counted, span
+
+_ROUTINE_HEADERS = re.compile(
+    r"accept(-.*)?|content-(length|type)|user-agent|cache-control|pragma|sec-.*|x-stainless-.*|amz-sdk-.*|x-amz-date"
+    r"|traceparent|tracestate|te|git-protocol"
+)
+TEST = "test"  # the id in a message from `notify test`
+
+_SHOWN_HEADERS = 3
+_BODY_LINES = 10
+
+
+class Card(NamedTuple):
+    status: str
+    action: str  # the method and the host
+    request: list[str]  # the path, unusual headers and the start of the body
+    note: str | None  # what was left out of `request`
+    facts: list[tuple[str, str]]
+    pending: bool
+    allow_for: float | None
+
+
+def status_of(approval: Approval) -> str:
+    who = approval.approver
+    if approval.id == TEST:
+        return "Test message"
+    match approval.state:
+        case "pending":
+            return "Approval needed"
+        case "approved" if approval.standing:
+            return f"Approved by {who}: the whole host, until {_clock(approval.expires)}"
+        case "approved":
+            return f"Approved by {who}"
+        case "used":
+            return f"Approved by {who}, and used"
+        case "denied":
+            return f"Denied by {who}"
+        case "expired":
+            return f"Expired, after approval by {who}" if who else "Expired"
+    return "Task ended"
+
+
+def notable_headers(subject: Subject) -> list[tuple[str, str]]:
+    """Those that not every client sends. A key of the agent's own is not for a whole channel to see."""
+    secret = (*KEY_HEADERS, "cookie")
+    found = ((name, value) for name, value in subject.headers if not _ROUTINE_HEADERS.fullmatch(name.lower()))
+    return [(name, "[hidden]" if name.lower() in secret else value) for name, value in found]
+
+
+def card_of(approval: Approval, scale: float = 1) -> Card:
+    """`scale` shrinks it, for a service with little room."""
+
+    def cut(text: str, limit: int) -> str:
+        return shortened(text, int(limit * scale))
+
+    subject = approval.read_subject()
+    secure = subject.url is None or subject.url.startswith("https:")
+    usual_port = subject.url is not None and subject.port == (443 if secure else 80)
+    where = join_authority(subject.host, None if usual_port else subject.port)
+    action = f"{defused(subject.method or 'TCP connection')} to {where if subject.host_listed else defused(where)}"
+    who = subject.principal if subject.principal == subject.user else f"{subject.principal} (as {subject.user})"
+    labels = ", ".join(f"{key}={value}" for key, value in subject.labels.items())
+    facts = [
+        ("For", cut(defused(who), 100)),
+        ("Sandbox", f"{approval.sandbox[:8]} on {cut(unmarked(subject.node), 64)}"),
+        ("Labels", cut(defused(labels), 200)),
+        ("Rule", cut(unmarked(f"{approval.rule}: {subject.why}"), 260)),
+        ("Credential", cut(approval.credential or "none", 130)),
+        ("Reason", cut(defused(approval.reason or ""), 200)),
+        ("Expires", _clock(approval.expires) if approval.state == "pending" else ""),
+    ]
+    request, note = _request(subject, scale)
+    return Card(
+        unmarked(status_of(approval)),
+        action if secure else f"{action}, unencrypted",
+        request,
+        note,
+        [fact for fact in facts if fact[1]],
+        approval.state == "pending",
+        subject.allow_for,
+    )
+
+
+def allowance_label(seconds: float) -> str:
+    return f"Allow host for {span(seconds)}"
+
+
+def _request(subject: Subject, scale: float) -> tuple[list[str], str | None]:
+    if subject.url is None:
+        return [], "One connection, whatever it carries."
+    target = "/" + "".join(subject.url.split("/", 3)[3:])
+    headers = notable_headers(subject)
+    lines = [shortened(defused(target[:400].encode("ascii", "backslashreplace").decode()), int(300 * scale))]
+    lines += [shortened(defused(f"{name}: {value}"[:200]), int(80 * scale)) for name, value in headers[:_SHOWN_HEADERS]]
+    notes = [f"{counted(len(headers) - _SHOWN_HEADERS, 'more header')}."] if len(headers) > _SHOWN_HEADERS else []
+    if subject.body_bytes:
+        text = subject.body_preview.replace("\r\n", "\n").removesuffix("\n")
+        whole = "\n".join(map(defused, text[:1000].split("\n")))
+        shown = "\n".join(whole[: int(500 * scale)].split("\n")[:_BODY_LINES])
+        lines += ["", *shown.split("\n")]
+        is_cut = subject.body_cut or len(text) > 1000 or shown != whole
+        notes.append(
+            f"The body is cut here: it has {subject.body_bytes:,} bytes." if is_cut else "That is the whole body."
+        )
+    # Every line of the sandbox's is marked, so that none can pass for one of gatekeeper's.
+    return [f"| {line}".rstrip() for line in lines], " ".join(notes) or None
+
+
+def _clock(seconds: float) -> str:
+    return timestamp(seconds)[:16].replace("T", " ") + " UTC"

@@ -1,0 +1,112 @@
+"""A card in each service's own format. No I/O."""
+
+from typing import Any
+
+from gatekeeper.approval import Approval
+from gatekeeper.chat.card import Card, allowance_label, card_of
+
+type Payload = dict[str, Any]
+
+_DISCORD_CHARACTERS = 2000
+_DISCORD_NO_EMBEDS = 4
+_OPEN = "Open the request"
+
+
+def how_to_decide(approval: Approval) -> str:
+    return f"To decide, on that host: gatekeeper approvals show {approval.id}"
+
+
+def plain(card: Card, approval: Approval, link: str | None, *, brief: bool = False) -> list[str]:
+    """`brief` is for news of a message that cannot be edited."""
+    facts = [f"{name}: {value}" for name, value in card.facts if not brief or name in ("For", "Reason")]
+    request = card.request[:1] if brief else [*card.request, *filter(None, [card.note])]
+    last = how_to_decide(approval) if card.pending and link is None else f"Approval {approval.id}"
+    return [f"{card.status}: {card.action}", *request, *facts, last]
+
+
+def slack(approval: Approval, link: str | None, *, buttons: bool, brief: bool = False) -> Payload:
+    card = card_of(approval)
+    blocks: list[Payload] = [
+        {"type": "header", "text": _slack_text(card.status[:140])},
+        {"type": "section", "text": _slack_text("\n".join([card.action, *card.request[:1]]))},
+    ]
+    details = "\n".join(card.request[1:])
+    for start in range(0, 0 if brief else len(details), 590):  # escaping may make it five times as long
+        blocks.append({"type": "section", "text": _slack_text(details[start : start + 590])})
+    if card.note and not brief:
+        blocks.append({"type": "context", "elements": [_slack_text(card.note)]})
+    facts = [f"{name}: {value}" for name, value in card.facts if not brief or name in ("For", "Reason")]
+    blocks.append({"type": "section", "fields": [_slack_text(fact) for fact in facts]})
+    if card.pending and buttons:
+        elements = [_button("approve", "Approve once", approval.id) | {"style": "primary"}]
+        if card.allow_for:
+            elements.append(_button("allow", allowance_label(card.allow_for), f"{approval.id} {card.allow_for}"))
+        blocks.append(
+            {"type": "actions", "elements": [*elements, _button("deny", "Deny", approval.id) | {"style": "danger"}]}
+        )
+    footer = [
+        _slack_text(how_to_decide(approval) if card.pending and not (link or buttons) else f"Approval {approval.id}")
+    ]
+    if link is not None:
+        footer.insert(0, {"type": "mrkdwn", "text": f"<{slack_escaped(link)}|{_OPEN}>", "verbatim": True})
+    return {
+        "text": slack_escaped(f"{card.status}: {card.action}"),  # for the phone's notification
+        "blocks": [*blocks, {"type": "context", "elements": footer}],
+        "mrkdwn": False,
+        "parse": "none",
+        "unfurl_links": False,
+        "unfurl_media": False,
+    }
+
+
+def slack_webhook(approval: Approval, link: str | None, *, brief: bool) -> Payload:
+    return slack(approval, link, buttons=False, brief=brief)
+
+
+def mattermost(approval: Approval, link: str | None, *, brief: bool) -> Payload:
+    text = _fenced(plain(card_of(approval), approval, link, brief=brief), link and f"[{_OPEN}]({link})")
+    return {"text": text, "props": {"unsafe_links": "true"}}
+
+
+def google_chat(approval: Approval, link: str | None, *, brief: bool) -> Payload:
+    return {"text": _fenced(plain(card_of(approval), approval, link, brief=brief), link and f"<{link}|{_OPEN}>")}
+
+
+def discord(approval: Approval, link: str | None, *, brief: bool) -> Payload:
+    for scale in (1, 0.7, 0.5, 0.3, 0.1):
+        text = _fenced(plain(card_of(approval, scale), approval, link, brief=brief), link and f"[{_OPEN}](<{link}>)")
+        if len(text.encode("utf-16-le")) // 2 <= _DISCORD_CHARACTERS:
+            break
+    return {"content": text, "allowed_mentions": {"parse": []}, "flags": _DISCORD_NO_EMBEDS}
+
+
+def teams(approval: Approval, link: str | None, *, brief: bool) -> Payload:
+    body = []
+    for number, line in enumerate(plain(card_of(approval), approval, link, brief=brief)):
+        style = {"weight": "Bolder"} if number == 0 else {"fontType": "Monospace"} if line.startswith("|") else {}
+        # Unlike a TextBlock, a TextRun is not read as Markdown.
+        body.append(
+            {"type": "RichTextBlock", "spacing": "None", "inlines": [{"type": "TextRun", "text": line, **style}]}
+        )
+    actions = [{"type": "Action.OpenUrl", "title": _OPEN, "url": link}] if link else []
+    content = {"type": "AdaptiveCard", "version": "1.2", "body": body, "actions": actions}
+    return {
+        "type": "message",
+        "attachments": [{"contentType": "application/vnd.microsoft.card.adaptive", "content": content}],
+    }
+
+
+def _fenced(lines: list[str], link: str | None) -> str:
+    return "\n".join(["```", *lines, "```", *filter(None, [link])])
+
+
+def slack_escaped(text: str) -> str:
+    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def _slack_text(text: str) -> Payload:
+    return {"type": "plain_text", "text": slack_escaped(text), "emoji": False}
+
+
+def _button(action: str, label: str, value: str) -> Payload:
+    return {"type": "button", "action_id": action, "text": _slack_text(label), "value": value}

@@ -1,0 +1,67 @@
+"""The configured channels, and sending to them."""
+
+import secrets
+import time
+
+import msgspec
+
+from gatekeeper.approval import Approval, Subject
+from gatekeeper.chat.card import TEST
+from gatekeeper.chat.channel import Channel, News
+from gatekeeper.chat.client import Client, ReadSecret, Undelivered
+from gatekeeper.chat.incoming import Discord, Incoming
+from gatekeeper.chat.slack import Slack
+from gatekeeper.chat.webhook import Webhook
+from gatekeeper.config import schema
+from gatekeeper.errors import GatekeeperError
+from gatekeeper.ipc import messages
+from gatekeeper.sources.files import SecretUnavailable
+
+_TYPES: dict[str, type[Channel]] = {"slack": Slack, "webhook": Webhook, "discord": Discord}
+
+
+class Post:
+    def __init__(self, config: schema.Config, node: str, client: Client, read_secret: ReadSecret) -> None:
+        self.channels = {
+            spec.title: _TYPES.get(spec.type, Incoming)(index, spec, client, read_secret)
+            for index, spec in enumerate(config.notify)
+        }
+        self._node = node
+        self._page = config.web.base_url(node) if config.web and config.web.page != "off" else None
+
+    async def deliver(self, message: messages.Deliver) -> messages.Delivery:
+        approval = msgspec.json.decode(message.approval.read_all(), type=Approval)
+        link = self._page and f"{self._page}/approvals/{approval.id}"
+        return await self._send(
+            message.channel, News(message.notice, message.state, message.time, approval, link, message.handle)
+        )
+
+    async def test(self, message: messages.TestChannel) -> messages.Delivery:
+        """A message in the usual form, about a request that never was."""
+        now = time.time()
+        subject = Subject(
+            self._node, "nobody", "nobody", {}, "this is a test, and needs no answer", "example.test", 443, True
+        )
+        subject = msgspec.structs.replace(subject, method="POST", url="https://example.test/test")
+        approval = Approval(
+            *(TEST, "none", "test", None, subject.host, "", "cancelled", 0, now, int(now), None, None),
+            subject=msgspec.json.encode(subject).decode(),
+        )
+        delivery = await self._send(
+            message.channel, News(f"msg_{secrets.token_hex(12)}", "test", now, approval, self._page)
+        )
+        channel = self.channels[message.channel]
+        if delivery.problem is None and isinstance(channel, Slack) and channel.spec.app_token:
+            try:
+                await channel.socket_url()
+            except GatekeeperError as error:
+                return messages.Delivery(problem=f"the message was posted, but Socket Mode fails: {error}")
+        return delivery
+
+    async def _send(self, channel: str, news: News) -> messages.Delivery:
+        try:
+            return messages.Delivery(await self.channels[channel].deliver(news))
+        except Undelivered as error:
+            return messages.Delivery(None, str(error), error.channel_wide, error.retry_after)
+        except SecretUnavailable as error:
+            return messages.Delivery(None, f"one of its sources {error}", channel_wide=True)

@@ -1,0 +1,95 @@
+"""The web listener: the channels' callbacks, and the page if there is one."""
+
+import asyncio
+import logging
+import socket
+import ssl
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from gatekeeper import limits
+from gatekeeper.chat.channel import Channel, Decide
+from gatekeeper.errors import GatekeeperError
+from gatekeeper.tasks import Acceptor, Tasks
+
+_log = logging.getLogger(__name__)
+_quiet = logging.getLogger(f"{__name__}.protocol")
+_quiet.addFilter(lambda record: not (record.exc_info and "aiohttp" in type(record.exc_info[1]).__module__))
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; style-src 'self'; form-action 'self'; frame-ancestors 'none'; base-uri 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-store",
+    "Server": "gatekeeper",
+}
+
+
+class Server:
+    """Each connection carries one request and has a deadline, so that idle ones cannot fill the listener."""
+
+    def __init__(
+        self, channels: Mapping[str, Channel], decide: Decide, tls: Callable[[], Awaitable[ssl.SSLContext | None]]
+    ) -> None:
+        self._channels = channels
+        self._decide = decide
+        self._tls = tls
+        self._tasks = Tasks()
+        self._open: dict[socket.socket, asyncio.Task[None]] = {}
+
+    async def start(self, listener: socket.socket, routes: list[web.RouteDef]) -> None:
+        application = web.Application(client_max_size=limits.WEB_BODY_BYTES, middlewares=[self._guard])
+        application.add_routes([web.post("/callbacks/{channel}", self._callback), *routes])
+        application.on_response_prepare.append(self._add_headers)
+        self._runner = web.AppRunner(
+            application, access_log=None, logger=_quiet, auto_decompress=False, max_field_size=32 * limits.KIB
+        )
+        await self._runner.setup()
+        self._acceptor = Acceptor(listener, self._accepted)
+
+    def _accepted(self, sock: socket.socket) -> None:
+        if len(self._open) >= limits.WEB_CONNECTIONS:
+            self._open.pop(next(iter(self._open))).cancel()
+        task = self._open[sock] = self._tasks.start(self._serve(sock))
+        task.add_done_callback(lambda _: self._open.pop(sock, None))
+
+    async def _serve(self, sock: socket.socket) -> None:
+        loop, server = asyncio.get_running_loop(), self._runner.server
+        with sock, suppress(OSError, GatekeeperError):
+            async with asyncio.timeout(limits.WEB_SECONDS):
+                if server is None:
+                    return
+                transport, _ = await loop.connect_accepted_socket(server, sock, ssl=await self._tls())
+                try:
+                    while not transport.is_closing() or transport.get_write_buffer_size():
+                        await asyncio.sleep(0.25)
+                finally:
+                    transport.abort()
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            response = await handler(request)
+        except web.HTTPException as error:
+            response = web.Response(status=error.status, text=error.text)
+        except ConnectionError:
+            response = web.Response(status=400)
+        except GatekeeperError as error:
+            _log.error("a web request failed: %s", error)
+            response = web.Response(status=503, text="gatekeeper cannot answer now. Its log says why.")
+        response.force_close()
+        return response
+
+    async def _add_headers(self, _: web.Request, response: web.StreamResponse) -> None:
+        response.headers.update(_HEADERS)
+
+    async def _callback(self, request: web.Request) -> web.Response:
+        channel = self._channels.get(request.match_info["channel"])
+        if channel is None:
+            return web.json_response({"error": "there is no such channel"}, status=404)
+        status, content = await channel.called_back(request.headers, await request.read(), self._decide)
+        return web.Response(status=status) if content is None else web.json_response(content, status=status)

@@ -1,0 +1,148 @@
+"""A Slack app: messages with buttons that are edited in place, and clicks by callback or Socket Mode."""
+
+import asyncio
+import logging
+import re
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, Literal
+from urllib.parse import parse_qs, urlsplit
+
+import aiohttp
+import msgspec
+
+from gatekeeper.chat import layouts, signatures
+from gatekeeper.chat.channel import Channel, Decide, News
+from gatekeeper.chat.client import Undelivered, describe
+from gatekeeper.errors import GatekeeperError
+from gatekeeper.ipc import messages
+from gatekeeper.policy.names import is_loopback
+from gatekeeper.sources.files import one_line
+from gatekeeper.tasks import Tasks
+
+_log = logging.getLogger(__name__)
+_API = "https://slack.com/api"
+_ABOUT_ONE_MESSAGE = ("invalid_blocks", "invalid_blocks_format", "msg_too_long", "invalid_arguments")
+_MESSAGE_GONE = ("message_not_found", "cant_update_message", "edit_window_closed")
+_CLICKS_AT_ONCE = 256
+_MALFORMED = (msgspec.DecodeError, msgspec.ValidationError, ValueError, RecursionError, LookupError)
+
+
+class _Named(msgspec.Struct):
+    id: messages.Id
+
+
+class _Action(msgspec.Struct):
+    action_id: Literal["approve", "allow", "deny"]
+    value: messages.Id
+
+
+class _Interaction(msgspec.Struct):
+    type: Literal["block_actions"]
+    user: _Named
+    actions: tuple[_Action]
+    channel: _Named | None = None
+
+
+class _Envelope(msgspec.Struct):
+    type: str
+    envelope_id: str | None = None
+    payload: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
+
+
+class _Refused(Undelivered):
+    def __init__(self, error: object) -> None:
+        self.code = error if isinstance(error, str) and re.fullmatch(r"[a-z_]{1,64}", error) else "an unknown error"
+        super().__init__(f"Slack answered {self.code}", channel_wide=self.code not in _ABOUT_ONE_MESSAGE)
+
+
+class Slack(Channel):
+    async def deliver(self, news: News) -> str:
+        payload = layouts.slack(news.approval, news.link, buttons=bool(self.spec.signing_secret or self.spec.app_token))
+        if news.handle is not None:
+            channel, _, stamp = news.handle.partition(" ")
+            content = {key: payload[key] for key in ("text", "blocks", "parse")}
+            try:
+                await self._call("chat.update", {"channel": channel, "ts": stamp, **content})
+                return news.handle
+            except _Refused as refused:
+                if refused.code not in _MESSAGE_GONE:
+                    raise
+        posted = await self._call("chat.postMessage", {"channel": self.spec.channel, **payload})
+        return f"{posted.get('channel')} {posted.get('ts')}"[:256]
+
+    async def called_back(self, headers: Mapping[str, str], body: bytes, decide: Decide) -> tuple[int, object]:
+        if self.spec.signing_secret is None:
+            return await super().called_back(headers, body, decide)
+        if not signatures.is_signed_by_slack(await self.secret("signing_secret"), headers, body, time.time()):
+            return 401, {"error": "the signature is wrong, or more than five minutes old"}
+        with suppress(*_MALFORMED):
+            self._clicked(parse_qs(body.decode())["payload"][0].encode(), decide)
+        return 200, None  # at once: Slack waits three seconds
+
+    async def listen(self, decide: Decide) -> None:
+        failures = 0
+        while self.spec.app_token is not None:
+            began = time.monotonic()
+            try:
+                await self._take_envelopes(decide)
+                wait = 0.0
+            except (GatekeeperError, aiohttp.ClientError, OSError, *_MALFORMED) as error:
+                _log.error("channel '%s': Socket Mode: %s", self.spec.title, describe(error))
+                wait = error.retry_after if isinstance(error, Undelivered) else 0
+            failures = 0 if time.monotonic() - began > 60 else min(failures + 1, 8)
+            await asyncio.sleep(max(wait, 0.25 * 2**failures))
+
+    async def socket_url(self) -> str:
+        url = str((await self._call("apps.connections.open", {}, "app_token")).get("url"))
+        if not url.startswith("wss://") and not is_loopback(urlsplit(url).hostname or ""):
+            raise Undelivered("Slack gave a socket that is not encrypted")
+        return url
+
+    async def _take_envelopes(self, decide: Decide) -> None:
+        async with await self.client.open_websocket(await self.socket_url()) as socket:
+            async for message in socket:
+                if message.type != aiohttp.WSMsgType.TEXT:
+                    return
+                envelope = msgspec.json.decode(message.data, type=_Envelope)
+                if envelope.type == "disconnect":
+                    return
+                if envelope.envelope_id is not None:
+                    await socket.send_json({"envelope_id": envelope.envelope_id})
+                if envelope.type == "interactive":
+                    with suppress(*_MALFORMED):
+                        self._clicked(bytes(envelope.payload), decide)
+
+    @cached_property
+    def _clicks(self) -> Tasks:
+        return Tasks()
+
+    def _clicked(self, payload: bytes, decide: Decide) -> None:
+        interaction = msgspec.json.decode(payload, type=_Interaction)
+        [action] = interaction.actions
+        approval, _, seconds = action.value.partition(" ")
+        allow_for = float(seconds) if action.action_id == "allow" else None
+        decision = messages.Decision(approval, action.action_id != "deny", allow_for=allow_for)
+        if len(self._clicks) < _CLICKS_AT_ONCE:
+            self._clicks.start(
+                self._decide(interaction, messages.Click(decision, interaction.user.id, self.spec.title), decide)
+            )
+
+    async def _decide(self, interaction: _Interaction, click: messages.Click, decide: Decide) -> None:
+        try:
+            await decide(click)
+        except GatekeeperError as error:
+            channel = interaction.channel.id if interaction.channel else self.spec.channel
+            text = layouts.slack_escaped(f"Nothing was changed: {error}.")
+            with suppress(GatekeeperError):
+                await self._call("chat.postEphemeral", {"channel": channel, "user": click.who, "text": text})
+
+    async def _call(self, method: str, content: layouts.Payload, token: str = "token") -> dict[str, Any]:
+        url = f"{(self.spec.api_url or _API).rstrip('/')}/{method}"
+        headers = {"Authorization": f"Bearer {one_line(await self.secret(token)).decode('latin-1')}"}
+        reply = (await self.client.send("POST", url, msgspec.json.encode(content), headers)).check()
+        if reply.content.get("ok") is not True:
+            raise _Refused(reply.content.get("error"))
+        return reply.content

@@ -1,0 +1,41 @@
+"""Passing a person's decision to the daemon that has the approval."""
+
+import os
+
+from gatekeeper.approval import LIVE, Approval
+from gatekeeper.control.listing import read_approvals
+from gatekeeper.errors import GatekeeperError, UsageError
+from gatekeeper.ipc import messages
+from gatekeeper.ipc.client import Client, NoDaemon
+from gatekeeper.state import StateDir
+from gatekeeper.text import printable
+
+_MAX_REASON = 1000
+
+
+def find(state: StateDir, approval_id: str) -> Approval:
+    found = read_approvals(state, "id = ?", printable(approval_id))
+    if not found:
+        raise GatekeeperError(f"there is no approval {printable(approval_id)} in {state.path}")
+    return found[0]
+
+
+def checked_reason(reason: str | None) -> str | None:
+    if reason and len(reason := printable(reason)) > _MAX_REASON:
+        raise UsageError(f"a reason may have at most {_MAX_REASON} characters")
+    return reason or None
+
+
+def decide(state: StateDir, decision: messages.Decision) -> messages.Decided:
+    approval = find(state, decision.approval)
+    if approval.state == "cancelled":
+        why = approval.reason or "its sandbox has ended, and a grant is only for that one"
+        raise GatekeeperError(f"approval {approval.id} is cancelled: {why}")
+    if approval.state not in LIVE:
+        raise GatekeeperError(f"approval {approval.id} is already {approval.state}")
+    try:
+        with Client(state.socket_of(approval.daemon)) as client:
+            sudo_user = printable(os.environ.get("SUDO_USER", ""))[:256] or None
+            return client.call(messages.Decide(decision, sudo_user), messages.Decided)
+    except NoDaemon:
+        raise GatekeeperError(f"the daemon is not running; approval {approval.id} waits until it is") from None

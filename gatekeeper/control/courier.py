@@ -1,0 +1,104 @@
+"""Emptying the outbox through the chat process, one channel at a time."""
+
+import asyncio
+import logging
+import random
+import time
+from contextlib import suppress
+
+import msgspec
+
+from gatekeeper import limits
+from gatekeeper.approval import Approval
+from gatekeeper.control.ledger import Ledger
+from gatekeeper.control.outbox import Notice, Outbox
+from gatekeeper.control.store import Store
+from gatekeeper.errors import GatekeeperError
+from gatekeeper.ipc import messages
+from gatekeeper.ipc.channel import Peer
+from gatekeeper.linux.files import sealed_file
+
+_log = logging.getLogger(__name__)
+_PACE_SECONDS = 1.0  # what chat services allow for one channel
+_LONGEST_BACKOFF_SECONDS = 300.0
+_LONGEST_RETRY_AFTER_SECONDS = 3600.0
+
+
+class Courier:
+    def __init__(self, channel: str, outbox: Outbox, ledger: Ledger, store: Store, chat: Peer) -> None:
+        self.idle = asyncio.Event()  # nothing more can be sent for now
+        self._channel = channel
+        self._spec = outbox.channels[channel]
+        self._outbox = outbox
+        self._ledger = ledger
+        self._store = store
+        self._chat = chat
+        self._failures = 0
+        self._paused_until = 0.0
+
+    async def run(self) -> None:
+        queued = self._outbox.queued[self._channel]
+        while True:
+            queued.clear()
+            try:
+                pause = await self._deliver_next()
+            except GatekeeperError as error:
+                _log.error("channel '%s': %s", self._spec.title, error)
+                pause = 5.0
+            if pause is None or pause > 0:
+                self.idle.set()
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(queued.wait(), pause)
+
+    def hurry(self) -> None:
+        self.idle.clear()
+        self._outbox.queued[self._channel].set()
+
+    async def _deliver_next(self) -> float | None:
+        """How long to wait; None if the outbox is empty."""
+        async with self._store.transaction() as database:
+            notice = await self._outbox.next_for(database, self._channel)
+            if notice is None:
+                return None
+            if (wait := max(notice.due, self._paused_until) - time.time()) > 0:
+                return wait
+            found = await self._ledger.select(database, "id = ?", notice.approval)
+            key = notice.approval, notice.channel
+            posts = await database.execute_fetchall("SELECT handle FROM posts WHERE approval = ? AND channel = ?", key)
+            # A program wants every event. A person wants only the latest, and no button that is dead already.
+            outdated = found and found[0].state != notice.state and self._spec.type != "webhook"
+            if not found or not self._ledger.is_intact(found[0]) or outdated:
+                await database.execute("DELETE FROM outbox WHERE serial = ?", [notice.serial])
+                return 0
+        outcome = await self._send(notice, found[0], next((handle for (handle,) in posts), None))
+        async with self._store.transaction() as database:
+            if outcome.problem is None:
+                await database.execute("DELETE FROM outbox WHERE serial = ?", [notice.serial])
+                statement = "UPDATE posts SET handle = ? WHERE approval = ? AND channel = ?"
+                await database.execute(statement, (outcome.handle, *key))
+            else:
+                due = time.time() + self._back_off(notice, outcome)
+                await database.execute(
+                    "UPDATE outbox SET attempts = attempts + 1, due = ? WHERE id = ?", (due, notice.id)
+                )
+                if outcome.channel_wide:  # in the database too, so that a restart heeds it
+                    self._paused_until = due
+                    statement = "UPDATE outbox SET due = max(due, ?) WHERE channel = ? AND daemon = ?"
+                    await database.execute(statement, (due, notice.channel, notice.daemon))
+        if outcome.problem is None:
+            self._failures = 0
+        await asyncio.sleep(0 if self._spec.type == "webhook" else _PACE_SECONDS)
+        return 0
+
+    async def _send(self, notice: Notice, approval: Approval, handle: str | None) -> messages.Delivery:
+        content = sealed_file(msgspec.json.encode(approval))
+        message = messages.Deliver(self._spec.title, notice.id, notice.state, notice.created, content, handle)
+        return await self._chat.call(message, messages.Delivery, limits.CALL_SECONDS + limits.SERVICE_SECONDS)
+
+    def _back_off(self, notice: Notice, outcome: messages.Delivery) -> float:
+        tries = self._failures if outcome.channel_wide else notice.attempts
+        self._failures += outcome.channel_wide
+        wait = min(2.0 ** min(tries, 16), _LONGEST_BACKOFF_SECONDS) * random.uniform(1, 1.25)
+        wait = max(wait, min(outcome.retry_after, _LONGEST_RETRY_AFTER_SECONDS))
+        _log.error("channel '%s': %s; trying again in %.0fs", self._spec.title, outcome.problem, wait)
+        return wait

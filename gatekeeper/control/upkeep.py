@@ -1,0 +1,98 @@
+"""What happens to approvals with nobody's doing: expiry, the death of a daemon, old age, and a new key."""
+
+import asyncio
+import json
+import logging
+import time
+from collections.abc import Callable, Collection, Sequence
+
+from gatekeeper.control.ledger import Ledger
+from gatekeeper.control.outbox import Outbox
+from gatekeeper.control.store import Store
+from gatekeeper.errors import GatekeeperError
+from gatekeeper.ipc import messages
+from gatekeeper.policy import grants
+
+_log = logging.getLogger(__name__)
+_SWEEP_SECONDS = 1.0
+_PRUNE_SECONDS = 3600.0
+_NOTICE_SECONDS = 3 * 86400.0  # a weekend
+
+
+class Upkeep:
+    def __init__(
+        self, store: Store, ledger: Ledger, outbox: Outbox, keep: float, changed: Callable[[str], None]
+    ) -> None:
+        self._store = store
+        self._ledger = ledger
+        self._outbox = outbox
+        self._keep = keep
+        self._changed = changed
+
+    async def take_over(self, begin: messages.Begin, sandboxes: Collection[str]) -> None:
+        """Settle what dead daemons, and this one's earlier control process, left behind."""
+        own = self._ledger.daemon
+        async with self._store.transaction() as database:
+            if own.startswith("serve-") and not begin.running:  # so it knows every sandbox that there is
+                statement = "DELETE FROM names WHERE created < ? AND sandbox NOT IN (SELECT value FROM json_each(?))"
+                await database.execute(statement, (begin.as_of, json.dumps(list(sandboxes))))
+            rows = await database.execute_fetchall(
+                "SELECT daemon, sandbox FROM approvals WHERE state IN ('pending', 'approved') AND created < :then"
+                " UNION SELECT daemon, '' FROM outbox WHERE created < :then",
+                {"then": begin.as_of},
+            )
+            for daemon, sandbox in rows:
+                # A `serve` that is down may yet come back for its sandboxes.
+                if daemon in begin.running or (daemon.startswith("serve-") and not own.startswith("serve-")):
+                    continue
+                if sandbox in sandboxes:
+                    await database.execute("UPDATE approvals SET daemon = ? WHERE sandbox = ?", (own, sandbox))
+                else:
+                    await self._ledger.end(database, "cancelled", "sandbox = ?", sandbox)
+                    await database.execute("DELETE FROM names WHERE sandbox = ?", [sandbox])
+                adopted = [(own, daemon, channel) for channel in self._outbox.channels]
+                await database.executemany("UPDATE outbox SET daemon = ? WHERE daemon = ? AND channel = ?", adopted)
+
+    async def use_keys(self, keys: Sequence[bytes]) -> None:
+        """Seal again with the new key, so that no approval depends on an old one."""
+        async with self._store.transaction() as database:
+            self._ledger.keys = [*keys, *self._ledger.keys]
+            try:
+                for (approval_id,) in await database.execute_fetchall("SELECT id FROM approvals"):
+                    [approval] = await self._ledger.select(database, "id = ?", approval_id)
+                    is_current = grants.is_sealed(keys[:1], approval.sealed_values, approval.seal)
+                    if not is_current and self._ledger.is_intact(approval):
+                        await self._ledger.save(database, approval)
+            finally:
+                self._ledger.keys = keys
+
+    async def run(self) -> None:
+        pruned = 0.0
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            try:
+                await self._expire()
+                if time.time() - pruned > _PRUNE_SECONDS:
+                    pruned = time.time()
+                    await self._prune()
+            except GatekeeperError as error:
+                _log.error("%s", error)
+                await asyncio.sleep(30)
+
+    async def _expire(self) -> None:
+        async with self._store.transaction() as database:
+            due = "daemon = ? AND expires <= ?", self._ledger.daemon, time.time()
+            sandboxes = await self._ledger.end(database, "expired", *due)
+            for sandbox in sandboxes:
+                await self._ledger.announce(database, sandbox)
+        for sandbox in sandboxes:
+            self._changed(sandbox)
+
+    async def _prune(self) -> None:
+        async with self._store.transaction() as database:
+            cursor = await database.execute("DELETE FROM outbox WHERE created < ?", [time.time() - _NOTICE_SECONDS])
+            if cursor.rowcount:
+                _log.error("gave up on %d chat messages that could not be delivered in three days", cursor.rowcount)
+            statement = "DELETE FROM approvals WHERE expires < ? AND id NOT IN (SELECT approval FROM outbox)"
+            await database.execute(statement, [time.time() - self._keep])
+            await database.execute("DELETE FROM posts WHERE approval NOT IN (SELECT id FROM approvals)")

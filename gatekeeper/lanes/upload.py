@@ -1,0 +1,113 @@
+"""A request's body. It streams, unless something has to see it before it leaves."""
+
+import asyncio
+import hashlib
+from typing import NamedTuple
+
+from gatekeeper import limits
+from gatekeeper.lanes.allowance import Share
+from gatekeeper.lanes.exchange import Body, Exchange, WholeBody
+from gatekeeper.lanes.transfer import CONTINUE
+from gatekeeper.policy.model import Headers, Refused, Verdict
+
+
+class Need(NamedTuple):
+    """Why a body is kept back. `purpose` continues the words "a body that"."""
+
+    purpose: str
+    limit: int
+    cure: str
+    rules: tuple[str, ...] = ()
+
+    def unmet(self, how: str, cure: str | None = None) -> Refused:
+        reason = f"a body that {self.purpose} {how}"
+        return Refused(Verdict("deny", reason, self.rules, severity="high", next=cure or self.cure))
+
+
+class Upload:
+    """What is kept back counts against `memory` until `release`."""
+
+    def __init__(self, exchange: Exchange, memory: Share) -> None:
+        self.kept = b""
+        self._exchange = exchange
+        self._memory = memory
+        self._borrowed = 0
+        self._deadline: float | None = None
+
+    @property
+    def uninvited(self) -> bool:
+        """The client waits for a 100 before it sends the body."""
+        return self._exchange.head.expects_continue and self._deadline is None
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.kept).hexdigest()
+
+    async def keep_whole(self, need: Need) -> None:
+        """Raises Refused."""
+        headers = self._exchange.head.headers
+        declared = next((int(value) for name, value in headers if name.lower() == b"content-length"), 0)
+        if declared <= need.limit:
+            await self.keep(need.limit + 1, need)
+        if max(declared, len(self.kept)) > need.limit:
+            raise need.unmet(f"may be at most {need.limit} bytes")
+
+    async def keep(self, size: int, need: Need) -> None:
+        """Read until at least so much is kept, or the body ends. Raises Refused."""
+        body, clock = self._exchange.body, asyncio.get_running_loop().time
+        if self.uninvited and not body.done:
+            await self._exchange.send_interim(CONTINUE)
+        self._deadline = self._deadline or clock() + limits.KEPT_BODY_SECONDS
+        kept = bytearray(self.kept)
+        while len(kept) < size and not body.done:
+            data = body.take()
+            if not self._memory.borrow(len(data)):
+                raise need.unmet("finds no room: the sandbox has too many of them waiting", "Send fewer at once.")
+            self._borrowed += len(data)
+            kept += data
+            if len(kept) >= size or body.done:
+                break
+            try:
+                async with asyncio.timeout_at(min(self._deadline, clock() + limits.KEPT_BODY_PAUSE_SECONDS)):
+                    await body.wait()
+            except TimeoutError:
+                raise need.unmet(
+                    f"must end within {limits.KEPT_BODY_SECONDS:g} seconds, "
+                    f"and may not pause for {limits.KEPT_BODY_PAUSE_SECONDS:g}",
+                    "Send the whole body at once. A streaming call needs a rule that allows it unread.",
+                ) from None
+        self.kept = bytes(kept)
+
+    def body(self) -> Body:
+        """The whole of it, from its first byte."""
+        source = self._exchange.body
+        if self._deadline is None:
+            return source
+        if not source.done:
+            return _Resumed(self.kept, source)
+        whole = WholeBody(self.kept, sized=source.sized)
+        whole.trailers = source.trailers
+        return whole
+
+    def release(self) -> None:
+        self._memory.give_back(self._borrowed)
+        self.kept, self._borrowed = b"", 0
+
+
+class _Resumed:
+    done = False
+
+    def __init__(self, kept: bytes, rest: Body) -> None:
+        self.sized = rest.sized
+        self.trailers: Headers = []
+        self._kept = kept
+        self._rest = rest
+
+    def take(self) -> bytes:
+        data, self._kept = self._kept + self._rest.take(), b""
+        self.done, self.trailers = self._rest.done, self._rest.trailers
+        return data
+
+    async def wait(self) -> None:
+        if not self._kept:
+            await self._rest.wait()

@@ -1,0 +1,54 @@
+"""Who may decide an approval."""
+
+from typing import Literal, NamedTuple
+
+from gatekeeper.config import schema
+from gatekeeper.errors import GatekeeperError
+from gatekeeper.policy.model import Identity
+
+type Door = Literal["command", "chat", "page"]
+
+
+class Decider(NamedTuple):
+    """`id` is a local user, a chat id or a person's name, by the door. `owns`: it is the daemon's user, or root."""
+
+    door: Door
+    id: str
+    owns: bool = False
+
+
+class NotAnApprover(GatekeeperError):
+    pass
+
+
+class People:
+    """`owner` is the name of the daemon's user."""
+
+    def __init__(self, config: schema.Config, owner: str) -> None:
+        self._config = config
+        self._owner = owner
+        self._rules = {rule.name: rule for rule in config.rules if rule.action == "ask"}
+        self._names: dict[tuple[Door, str | None], str] = {}
+        for name, person in config.people.items():
+            self._names["page", name] = self._names["command", person.user] = name
+            self._names.update({("chat", chat_id): name for chat_id in person.chat})
+
+    def name_of(self, decider: Decider) -> str:
+        return self._names.get((decider.door, decider.id), decider.id)
+
+    def may_decide(self, decider: Decider, rule: str) -> bool:
+        name = self._names.get((decider.door, decider.id))
+        if listed := (self._rules[rule].approvers if rule in self._rules else None) or self._config.approvers:
+            return name in listed
+        return decider.owns or (name is not None and self._config.people[name].user == self._owner)
+
+    def check(self, decider: Decider, rule: str, sandbox: Identity, *, approving: bool) -> None:
+        """Raises NotAnApprover. Anyone who could approve may deny, their own request too."""
+        who = self.name_of(decider)
+        if not self.may_decide(decider, rule):
+            raise NotAnApprover(f"{who} is not an approver for rule '{rule}'")
+        allowed = self._rules[rule].self_approval if rule in self._rules else None
+        if approving and not (self._config.self_approval if allowed is None else allowed):
+            person = self._config.people[who]  # the configuration lists approvers wherever it forbids this
+            if not {who, person.user, person.principal, person.sso}.isdisjoint((sandbox.user, sandbox.principal)):
+                raise NotAnApprover(f"rule '{rule}' does not let {who} approve a request of their own sandbox")

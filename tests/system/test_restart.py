@@ -1,0 +1,144 @@
+"""Sandboxes and their grants outlive the daemon, and grants outlive their key."""
+
+import os
+import signal
+import threading
+
+import pytest
+
+from tests.lab.approvals import held, page, states
+from tests.lab.processes import is_running
+from tests.lab.waiting import eventually
+
+CONFIG = """
+    credentials:
+      forge: {from: env:FORGE_TOKEN, hosts: [api.forge.test]}
+    rules:
+      - {name: docs, hosts: [docs.forge.test]}
+      - {name: api, hosts: [api.forge.test], action: ask, credential: forge}
+"""
+URL = "https://api.forge.test/deploy"
+
+
+def kill_all(daemon):
+    pids = daemon.pids().values()
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)  # so that none can react to another's death
+    for pid in pids:
+        os.kill(pid, signal.SIGKILL)
+    eventually(lambda: not any(map(is_running, pids)))
+
+
+def terminate(daemon):
+    daemon.process.terminate()
+    assert daemon.process.wait(30) == 0
+
+
+@pytest.mark.parametrize("stop", [terminate, kill_all])
+def test_a_grant_works_once_after_a_restart(serve, world, stop):
+    daemon = serve(CONFIG)
+    box = daemon.sandbox("--label", "team=infra")
+    address = box.resolve("docs.forge.test")
+    approved, pending = held(box.get(URL)), held(box.get(f"{URL}/2"))
+    daemon.approve(approved)
+
+    stop(daemon)
+    assert box.curl(URL).status != 0
+    assert states(daemon) == {approved: "approved", pending: "pending"}
+    early = daemon.command("approvals", "approve", pending)
+    assert (early.returncode, "not running" in early.stderr) == (1, True)
+    assert world.forge.connections == []
+
+    daemon = serve(CONFIG)
+    assert box.get(URL).status == 200
+    assert held(box.get(URL)) != approved
+    daemon.approve(pending)
+    assert box.get(f"{URL}/2").status == 200
+    assert [seen.target for seen in world.forge.requests] == ["/deploy", "/deploy/2"]
+    with box.tls(address, server_name="docs.forge.test") as remembered:
+        assert remembered.getpeercert()
+
+    eventually(lambda: "the daemon is back" in box.errors.read_text())
+    assert box.end() == 0
+    [start], [resume], [end] = (daemon.records(kind=kind) for kind in ("start", "resume", "end"))
+    assert (resume["sandbox"], resume["labels"], end["exit_status"]) == (start["sandbox"], {"team": "infra"}, 0)
+    assert list(daemon.state.glob("sandboxes/*")) == []
+
+
+def test_a_grant_is_spent_before_its_request_leaves(serve, world):
+    daemon = serve(CONFIG)
+    box, arrived, killed = daemon.sandbox(), threading.Event(), threading.Event()
+    world.forge.routes["/deploy"] = lambda _: (arrived.set(), killed.wait(30))
+    approval = held(box.get(URL))
+    daemon.approve(approval)
+    with box.open(URL) as sock:
+        sock.sendall(b"GET /deploy HTTP/1.1\r\nHost: api.forge.test\r\nAccept-Encoding: identity\r\n\r\n")
+        assert arrived.wait(30)
+        kill_all(daemon)
+        killed.set()
+    serve(CONFIG)
+    assert page(box, approval).json["state"] == "used"
+    assert held(box.get(URL)) != approval
+    assert len(world.forge.requests) == 1
+
+
+def test_a_sandbox_that_ended_meanwhile_is_released(serve):
+    daemon = serve(CONFIG)
+    gone, staying = daemon.sandbox(), daemon.sandbox()
+    cancelled, pending = held(gone.get(URL)), held(staying.get(URL))
+    kill_all(daemon)
+    assert gone.end() == 0
+    assert states(daemon) == {cancelled: "cancelled", pending: "pending"}
+    daemon = serve(CONFIG)
+    assert states(daemon) == {cancelled: "cancelled", pending: "pending"}
+    assert [record["exit_status"] for record in daemon.records(kind="end")] == [None]
+    assert held(staying.get(URL)) == pending
+
+
+def test_a_resumed_sandbox_meets_the_new_rules(serve, world):
+    daemon = serve(CONFIG)
+    box = daemon.sandbox()
+    address = box.resolve("docs.forge.test")
+    terminate(daemon)
+    serve(f"rules: [{{name: other, hosts: [other.test, {world.other.address}]}}]")
+    with pytest.raises(OSError):
+        box.tls(address, server_name="docs.forge.test")
+    assert world.forge.connections == []
+    assert [box.get(f"http://{host}/").status for host in ("other.test", world.other.address)] == [200, 200]
+
+
+def test_grants_survive_rotation_and_an_old_key_is_dropped(serve, world):
+    daemon = serve(CONFIG)
+    key = daemon.state / "keys/grant.key"
+    boxes = [daemon.sandbox(), daemon.sandbox("-c", daemon.config(CONFIG))]
+    first = key.read_text()
+    asked = [[held(box.get(f"{URL}/{number}")) for number in range(2)] for box in boxes]
+    for approval in (*asked[0], *asked[1]):
+        daemon.approve(approval)
+    old = [page(boxes[0], approval).json["grant"] for approval in asked[0]]
+
+    assert daemon.command("approvals", "rotate-key").returncode == 0
+    assert key.read_text().splitlines()[1:] == first.splitlines()
+    assert page(boxes[0], asked[0][0]).json["grant"] != old[0]
+    assert boxes[0].get(f"{URL}/0", {"Gatekeeper-Grant": old[0]}).status == 200
+    assert boxes[1].get(f"{URL}/0").status == 200
+    assert daemon.violations() == []
+
+    assert daemon.command("approvals", "rotate-key").returncode == 0
+    assert first not in key.read_text()
+    assert key.stat().st_mode & 0o777 == 0o600
+    assert boxes[0].get(f"{URL}/1", {"Gatekeeper-Grant": old[1]}).status == 403
+    assert [box.get(f"{URL}/1").status for box in boxes] == [200, 200]
+    assert len(world.forge.requests) == 4
+
+
+def test_the_key_can_be_rotated_while_no_daemon_runs(gatekeeper, serve):
+    assert "nothing has run" in gatekeeper("approvals", "rotate-key").stderr
+    daemon = serve(CONFIG)
+    box = daemon.sandbox()
+    daemon.approve(held(box.get(URL)))
+    for _ in range(2):
+        terminate(daemon)
+        assert gatekeeper("approvals", "rotate-key").returncode == 0
+        daemon = serve(CONFIG)
+    assert box.get(URL).status == 200

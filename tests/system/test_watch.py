@@ -1,0 +1,106 @@
+"""`gatekeeper approvals watch`, and who may decide from the command line."""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+
+from tests.lab.approvals import held, states
+from tests.lab.waiting import eventually
+
+CONFIG = """
+    rules:
+      - {name: deploys, hosts: [api.forge.test], action: ask, allow_for: 10m}
+"""
+URL = "https://api.forge.test"
+
+
+def test_watch_follows_every_change(serve):
+    daemon = serve(CONFIG)
+    box = daemon.sandbox()
+    daemon.command("approvals", "deny", held(box.get(f"{URL}/old")))
+    waiting = held(box.get(f"{URL}/waiting"))
+    watch = daemon.start("approvals", "watch", "--json", stdout=subprocess.PIPE)
+
+    def news():
+        line = json.loads(watch.stdout.readline())
+        return line["id"], line["state"]
+
+    assert news() == (waiting, "pending")
+    daemon.approve(waiting)
+    assert news() == (waiting, "approved")
+    box.get(f"{URL}/waiting")
+    assert news() == (waiting, "used")
+    fresh = held(box.get(f"{URL}/fresh"))
+    assert news() == (fresh, "pending")
+    box.end()
+    assert news() == (fresh, "cancelled")
+    watch.send_signal(signal.SIGINT)
+    assert watch.wait(30) == 0
+
+
+def test_at_a_terminal_watch_asks_about_each_request(serve):
+    daemon = serve(CONFIG)
+    box, (master, slave), screen = daemon.sandbox(), pty.openpty(), bytearray()
+    daemon.start("approvals", "watch", stdin=slave, stdout=slave, stderr=slave)
+
+    def prompt_for(path, body=None):
+        approval = held(box.request("POST", URL + path, body=body))
+        while b"to skip: " not in screen.partition(path.encode())[2]:
+            screen.extend(os.read(master, 65536))
+        return approval
+
+    def answer(approval, keys, state):
+        os.write(master, keys)
+        eventually(lambda: states(daemon)[approval] == state)
+
+    answer(prompt_for("/first", b"\x1b[2Jhidden"), b"a\n", "approved")
+    assert rb"| \x1b[2Jhidden" in screen
+    answer(prompt_for("/second"), b"\nd not today\n", "denied")
+    assert "not today" in box.request("POST", f"{URL}/second").json["reason"]
+
+    elsewhere = prompt_for("/third")
+    os.write(master, b"a")  # typed, but not sent before someone else decides
+    daemon.command("approvals", "deny", elsewhere)
+    skipped = prompt_for("/fourth")
+    answer(skipped, b"\ns\n", "pending")
+    answer(prompt_for("/fifth"), b"h\n", "approved")
+    assert box.get(f"{URL}/anything").status == 200
+    assert daemon.records(kind="approval", approval=skipped) == []
+    os.close(master)
+    os.close(slave)
+
+
+def test_only_listed_people_decide_and_not_for_themselves(serve, world):
+    daemon = serve("""
+        people: {lead: {user: lead-login, principal: lead@corp.test}, oncall: {user: oncall-login}, guest: {}}
+        approvers: [lead]
+        rules:
+          - {name: usual, hosts: [api.forge.test], action: ask}
+          - {name: strict, hosts: [prod.forge.test], action: ask, approvers: [lead, oncall], self_approval: false}
+    """)
+
+    def approves(user, approval):
+        return daemon.command("approvals", "approve", approval, env={"SUDO_USER": user}).returncode == 0
+
+    box = daemon.sandbox("--principal", "lead@corp.test")
+    usual, strict = held(box.get(URL)), held(box.get("https://prod.forge.test/"))
+    under_sudo = held(daemon.sandbox(env={"SUDO_USER": "oncall-login"}).get("https://prod.forge.test/"))
+    for user, approval in [
+        ("", usual),
+        ("lead", usual),
+        ("oncall-login", usual),
+        ("guest", strict),
+        ("lead-login", strict),
+        ("oncall-login", under_sudo),
+    ]:
+        assert not approves(user, approval)
+    assert set(states(daemon).values()) == {"pending"}
+    assert len(daemon.records(kind="approval", state="refused")) == 6
+
+    assert approves("lead-login", usual)
+    assert approves("oncall-login", strict)
+    assert [box.get(url).status for url in (URL, "https://prod.forge.test/")] == [200, 200]
+    assert [crossing["approver"] for crossing in daemon.crossings(kind="http", decision="allow")] == ["lead", "oncall"]
+    assert f"{strict} approved by oncall, via command" in daemon.command("log").stdout
