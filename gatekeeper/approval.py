@@ -10,6 +10,8 @@ from gatekeeper.policy.model import Identity
 from gatekeeper.policy.names import join_authority
 
 State = Literal["pending", "approved", "denied", "used", "expired", "cancelled"]
+# What a grant covers of a body: its bytes, an MCP message less its id, or a push's updates, which the preview lists.
+BodyKind = Literal["bytes", "mcp", "push"]
 LIVE: tuple[State, ...] = ("pending", "approved")
 
 
@@ -28,6 +30,7 @@ class Subject(msgspec.Struct, frozen=True):
     method: str | None = None
     url: str | None = None
     headers: list[tuple[str, str]] = []
+    body_kind: BodyKind = "bytes"
     body_bytes: int = 0
     body_sha256: str | None = None
     body_preview: str = ""

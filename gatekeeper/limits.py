@@ -22,6 +22,14 @@ REPLAY_BYTES = 1 * MIB  # of a body, kept in case an HTTP/2 server says that it 
 SEND_ATTEMPTS = 10  # for such a request
 DNS_QUERY_BYTES = 4 * KIB
 
+# A body that a rule reads. Parsing holds up the process, so these keep it to a fraction of a second.
+JSON_VALUES = 200_000
+JSON_DEPTH = 64
+BATCH_ITEMS = 100
+GRAPHQL_TOKENS = 20_000  # shared by a batch's documents
+GIT_COMMAND_BYTES = 1 * MIB  # about 8,000 refs
+WEIGHED_BYTES = 32 * MIB  # a body's size, times its items, times the request's readings
+
 # Per sandbox.
 CONNECTIONS = 1024
 REQUESTS = 1024  # in progress at once, over both versions of HTTP
@@ -69,6 +77,7 @@ IDLE_UPSTREAM_WRITE_SECONDS = 4.0  # many servers close at five, and a write tha
 BARRED_WAIT_SECONDS = 0.25  # for a refused client's first bytes, to refuse it in its own protocol
 SERVER_FIRST_SECONDS = 5.0  # off the web's ports, a silent client is probably waiting for a banner
 DISCARD_SECONDS = 10.0
+REFUSED_PUSH_SECONDS = 600.0  # git reads the answer only after it has sent its whole pack
 KEPT_BODY_SECONDS = 120.0  # for all of a body that is kept back
 KEPT_BODY_PAUSE_SECONDS = 10.0  # a streaming call waits for an answer before it sends more
 HANGUP_CHECK_SECONDS = 0.5  # how often a client that is not being read is checked for a reset

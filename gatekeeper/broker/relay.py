@@ -24,7 +24,7 @@ class BrokerRelay(Relay):
         self._keyring = keyring
 
     async def dispatch(self, exchange: Exchange, request: Request, upload: Upload, crossing: Crossing) -> None:
-        verdict = self.verdict_on(request)
+        verdict = await self.verdict_on(request, upload, crossing)
         name = verdict.credential
         cleaned = self.judge.site(request.host, request.port).binding.without_own_keys(request, name)
         if self.judge.is_forwarded(request, verdict):

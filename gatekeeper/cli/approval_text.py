@@ -41,6 +41,10 @@ def in_full(approval: Approval, body_lines: int | None = None) -> str:
         whole = subject.body_preview
         shown = whole if body_lines is None else "\n".join(whole[: 100 * body_lines].split("\n")[:body_lines])
         lines += ["|", *(f"| {line}" for line in shown.split("\n")), ""]
-        cut = "The body is cut here: it" if subject.body_cut or shown != whole else "The body"
-        lines.append(f"{cut} has {subject.body_bytes} bytes; SHA-256 {subject.body_sha256}")
+        is_cut = subject.body_cut or shown != whole
+        if subject.body_kind == "push":
+            lines.append("The list of updates is cut here." if is_cut else "Those are all the push's updates.")
+        else:
+            size = f"{'The body is cut here: it' if is_cut else 'The body'} has {subject.body_bytes} bytes"
+            lines.append(f"{size}; SHA-256 {subject.body_sha256}" if subject.body_kind == "bytes" else f"{size}.")
     return "\n".join(map(visible, lines))

@@ -29,6 +29,7 @@ class RunFailed(GatekeeperError):
 @click.command(context_settings={"allow_interspersed_args": False})
 @config_option(required=False)
 @click.option("--allow", multiple=True, metavar="HOST[:PORT]", help="Allow a host, or *.domain. May be repeated.")
+@click.option("--preset", multiple=True, metavar="NAME[:K=V,...]", help="Add a ready-made set of rules.")
 @click.option("--secret", multiple=True, metavar="VAR@HOST[:PORT]", help="Allow a host, and broker a variable for it.")
 @click.option("--host-port", multiple=True, metavar="N", type=_PORT, help="Lead localhost:N to the host's own.")
 @click.option(
@@ -46,6 +47,7 @@ class RunFailed(GatekeeperError):
 def run(
     config_file: Path | None,
     allow: Sequence[str],
+    preset: Sequence[str],
     secret: Sequence[str],
     host_port: Sequence[int],
     publish: Sequence[str],
@@ -61,8 +63,8 @@ def run(
 ) -> None:
     """Run a command in a fresh sandbox.
 
-    With -c, --allow, --secret, --host-port or --private it starts a daemon of its own. With none of them it
-    joins the one that serves the state directory.
+    With -c, --allow, --preset, --secret, --host-port or --private it starts a daemon of its own. With none of
+    them it joins the one that serves the state directory.
     """
     mounts = [Mount(workspace.resolve(), WORKSPACE, writable=True)] if workspace else []
     spec = Spec(
@@ -75,11 +77,11 @@ def run(
         published=_published(publish),
     )
     config = None
-    if config_file or allow or secret or private or host_port:
+    if config_file or allow or preset or secret or private or host_port:
         from gatekeeper.config import flags, load  # a joined run need not wait for this import
 
         config = load.load(config_file) if config_file else schema.Config()
-        config = flags.with_flags(config, allow, private, host_port, secret)
+        config = flags.with_flags(config, allow, private, host_port, secret, preset)
     try:
         bubblewrap.check_requirements()
         if config is None:

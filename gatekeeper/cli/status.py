@@ -27,6 +27,8 @@ def status(as_json: bool, state: StateDir) -> None:
     else:
         click.echo(f"{'ready' if found.ready else 'not ready'}: gatekeeper {found.version} on {found.node}")
         click.echo(f"policy      {found.policy}\nsandboxes   {found.sandboxes}")
+        if found.warning:
+            click.echo(found.warning)
         for process in found.processes:
             click.echo(f"{process.role:<11} pid {process.pid}")
     sys.exit(0 if found.ready else 1)

@@ -66,17 +66,36 @@ def _check_rule(rule: Rule, config: schema.Config) -> Iterator[tuple[str, str]]:
     if spec.severity is not None and spec.action != "deny":
         yield "severity", "only a rule with `action: deny` has a severity"
     if spec.action == "deny":
-        for key in ("credential", "private", "websocket", "http2", "connect_to", "connect_timeout", "idle_timeout"):
+        for key in (
+            "credential",
+            "private",
+            "websocket",
+            "http2",
+            "connect_to",
+            "connect_timeout",
+            "idle_timeout",
+            "budget",
+        ):
             if getattr(spec, key):
                 yield key, "has no effect on a rule with `action: deny`"
     if spec.protocol == "tcp":
         if rule.raw and spec.ports is None:
             yield "protocol", "a raw TCP rule needs `ports`"
-        for key in ("methods", "credential", "tls", "websocket", "http2"):
+        for key in ("methods", "paths", "git", "credential", "tls", "websocket", "http2"):
             if getattr(spec, key):
                 yield key, "a raw TCP rule sees no request, so this cannot apply"
-        if rule.looks_at_request and spec.methods is None:
+        if rule.looks_at_request and not (spec.methods or spec.paths or spec.git):
             yield "when", "a raw TCP rule sees no request; its `when` can read only `sandbox` and `now`"
+    if spec.budget is not None and not (spec.budget.requests or spec.budget.bytes):
+        yield "budget", "give `requests`, `bytes` or both"
+    if spec.git is not None and spec.action != "deny" and not (spec.git.fetch or spec.git.push):
+        yield "git", "give `fetch: true`, a list of branches under `push`, or both"
+    if spec.git is not None and spec.git.options and not (spec.git.push and spec.action == "allow"):
+        yield "git", "`options` applies only beside `push`, on an allow rule"
+    if spec.git is not None and spec.git.fetch and "git.updates" in rule.reads:
+        yield "when", "it reads `git.updates`, so the rule applies only to pushes; give `fetch` a rule of its own"
+    if rule.is_for_git and rule.body_parts - {"push"}:
+        yield "when", "a request of git's has no JSON, GraphQL or MCP in it, so this can match nothing"
     if spec.action != "deny" and 53 in (spec.ports or ()):
         yield "ports", "port 53 is always answered by gatekeeper's own resolver, so this can match nothing"
     if (spec.connect_timeout or 0) > limits.LONGEST_CONNECT_SECONDS:

@@ -80,9 +80,11 @@ def _syntax_problem(error: yaml.MarkedYAMLError, text: str) -> Problem:
             return Problem(earlier, odd_space(odd[1]))
     cause = f"not valid YAML: {error.problem}"
     if error.context == "while scanning an alias":
-        cause = 'a host that starts with * needs quotes, as in "*.example.test"'
+        cause = 'a host or pattern that starts with * needs quotes, as in "*.example.test"'
     elif (error.context or "").endswith("a tag") or "tag handle" in (error.problem or ""):
         cause = _TAG_ADVICE
+    elif re.search(r"[\[,] *[^\s\"',]*\$\{", lines[number - 1]):
+        cause = 'inside [ ], a value with ${...} needs quotes, as in ["/repos/${labels.repo}/**"]'
     elif lines[number - 1].startswith("```"):
         cause = "this line is a Markdown fence, not YAML; remove it"
     elif "single document" in (error.context or ""):

@@ -2,11 +2,12 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from msgspec.structs import replace
 
-from gatekeeper.config import checks, schema, values
+from gatekeeper.config import checks, presets, schema, values
 from gatekeeper.config.load import source_problem
 from gatekeeper.errors import UsageError
 from gatekeeper.policy.names import LOCALHOST
@@ -19,12 +20,14 @@ def with_flags(
     private: Sequence[str] = (),
     host_ports: Sequence[int] = (),
     secrets: Sequence[str] = (),
+    uses: Sequence[str] = (),
 ) -> schema.Config:
     try:
         ranges = tuple(canonical_range(text) for text in private)
     except ValueError as error:
         raise UsageError(f"--private: {error}") from None
     added = {rule.name: rule for rule in (*map(_allow_rule, allow), *map(_host_port_rule, host_ports))}
+    added |= {rule.name: rule for rule in _preset_rules(uses)}
     credentials, brokering = _secrets(secrets)
     added |= {rule.name: rule for rule in brokering}
     for name in credentials.keys() & config.credentials.keys():
@@ -39,6 +42,27 @@ def with_flags(
         if key[0] == "credentials" and key[1] in credentials and (problem := source_problem(config, key, source)):
             raise UsageError(f"--secret: {problem.removeprefix('env:')}")
     return config
+
+
+def _preset_rules(uses: Sequence[str]) -> Iterator[schema.Rule]:
+    """From `NAME` or `NAME:KEY=VALUE,KEY=VALUE`. A key that is repeated makes a list."""
+    names = []
+    for text in uses:
+        name, _, settings = text.partition(":")
+        given: dict[str, tuple[str, ...]] = {}
+        for setting in filter(None, settings.split(",")):
+            key, equals, value = setting.partition("=")
+            if not (equals and value):
+                raise UsageError(f"--preset {name}: expected KEY=VALUE after the colon, found '{setting}'")
+            given[key] = (*given.get(key, ()), value)
+        try:
+            file = presets.find(name, Path())
+            names.append(file.stem)
+            prefix = f"--preset {file.stem}" + (f"-{names.count(file.stem)}" if names.count(file.stem) > 1 else "")
+            credential = given.pop("credential", (None,))[-1]
+            yield from presets.expand(file, schema.Preset(name, given, credential=credential), prefix)
+        except presets.BadUse as error:
+            raise UsageError(f"--preset {name}: {error}") from None
 
 
 def _secrets(settings: Sequence[str]) -> tuple[dict[str, schema.Credential], list[schema.Rule]]:

@@ -50,6 +50,9 @@ class Reader:
             path = path[:-1]
         return self._lines.get(path, 1)
 
+    def keys_at_top(self) -> list[str | int]:
+        return [path[0] for path in self._lines if len(path) == 1]
+
     def _note(self, node: yaml.Node, path: KeyPath, cause: str) -> _Incomplete:
         self.problems.append(Problem(node.start_mark.line + 1, f"{describe(path)}{cause}"))
         return _Incomplete()

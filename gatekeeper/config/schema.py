@@ -10,7 +10,7 @@ from typing import Annotated, Literal, NamedTuple
 from msgspec import Meta, Struct, field
 
 from gatekeeper import limits
-from gatekeeper.config import values
+from gatekeeper.config import rule_values, values
 from gatekeeper.policy.model import Decision, Severity
 from gatekeeper.policy.names import is_loopback, split_authority
 from gatekeeper.policy.patterns import canonical_pattern, canonical_range
@@ -27,6 +27,7 @@ Url = Annotated[str, values.service_url]
 Slug = Annotated[str, values.slug]
 LocalSource = Annotated[str, values.local_source]
 Approvers = Annotated[tuple[Name, ...], Meta(min_length=1)]
+Mode = Literal["enforce", "observe"]
 Users = Annotated[tuple[Text, ...], Meta(min_length=1)]
 
 # What clients and SDKs change between two tries of the same call.
@@ -36,6 +37,7 @@ RETRY_HEADERS = (
     "baggage",
     "date",
     "idempotency-key",
+    "mcp-session-id",
     "sec-websocket-key",
     "sentry-trace",
     "traceparent",
@@ -229,12 +231,26 @@ class Credential(Section, frozen=True):
         return {key: Source(text, **options) for key, text in written.items() if text and ":" in text}
 
 
+class Git(Section, frozen=True):
+    repos: Annotated[tuple[Annotated[str, rule_values.repository_glob], ...], Meta(min_length=1)]
+    fetch: bool = False
+    push: Annotated[tuple[Annotated[str, rule_values.ref_glob], ...], Meta(min_length=1)] | None = None
+    options: tuple[Text, ...] = ()
+
+
+class Budget(Section, frozen=True):
+    requests: Annotated[str, rule_values.request_quota] | None = None
+    bytes: Annotated[str, rule_values.byte_quota] | None = None
+
+
 class Rule(Section, frozen=True):
     name: Name
     hosts: Hosts
     ports: Ports | None = None
     protocol: Literal["http", "tcp"] = "http"
     methods: Methods | None = None
+    paths: Annotated[tuple[Annotated[str, rule_values.path_glob], ...], Meta(min_length=1)] | None = None
+    git: Git | None = None
     when: Annotated[str, values.condition] | None = None
     action: Decision = "allow"
     credential: Name | None = None
@@ -246,6 +262,9 @@ class Rule(Section, frozen=True):
     connect_timeout: Duration | None = None
     idle_timeout: Duration | None = None
     private: Ranges = ()
+    budget: Budget | None = None
+    expires: Annotated[str, rule_values.expiry] | None = None
+    mode: Mode | None = None
     description: Text | None = None
     hold: Duration | None = None
     allow_for: Duration | None = None
@@ -255,9 +274,28 @@ class Rule(Section, frozen=True):
     users: Users | None = None
 
 
+class Preset(Section, frozen=True):
+    use: Text
+    parameters: dict[Name, tuple[Text, ...]] = field(default_factory=dict, name="with")
+    name: Name | None = None
+    credential: Name | None = None
+    private: Ranges = ()
+    budget: Budget | None = None
+    expires: Annotated[str, rule_values.expiry] | None = None
+    mode: Mode | None = None
+    labels: dict[Name, Text] = field(default_factory=dict)
+    users: Users | None = None
+
+
 class Config(Section, frozen=True):
+    """Once loaded, `presets` have become rules, and `include` lists every other file and folder that was read."""
+
     version: Literal[1] = 1
     default: Literal["deny", "ask"] = "deny"
+    mode: Mode = "enforce"
+    include: tuple[str, ...] = ()
+    presets: tuple[Preset, ...] = ()
+    max_parsed_body: Annotated[int, values.size, Meta(le=limits.SPOOLED_BYTES)] = 4 * limits.MIB
     upstream: Upstream = Upstream()
     dns: Dns = Dns()
     sandbox: Sandbox = Sandbox()

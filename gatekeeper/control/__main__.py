@@ -2,6 +2,7 @@ import asyncio
 import socket
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -18,6 +19,7 @@ from gatekeeper.control.names import Names
 from gatekeeper.control.outbox import Outbox
 from gatekeeper.control.sandbox import ControlledSandbox
 from gatekeeper.control.services import ServiceDialer
+from gatekeeper.control.spending import Spending
 from gatekeeper.control.store import Store
 from gatekeeper.control.upkeep import Upkeep
 from gatekeeper.errors import GatekeeperError
@@ -45,11 +47,13 @@ class Control(Worker[ControlledSandbox]):
             messages.DialService: self._dial_service,
             messages.Denial: self._denial,
             messages.Ask: self._ask,
+            messages.Spend: partial(self._spend, may_waive=False),
         }
         from_proxy: Handlers = {
             messages.Dial: self._dial_to_server,
             messages.Denial: self._denial,
             messages.Ask: self._ask_without_credential,
+            messages.Spend: partial(self._spend, may_waive=True),
             messages.Resolve: self._resolve,
             messages.FindName: self._find_name,
             messages.GetApproval: self._get_approval,
@@ -89,6 +93,8 @@ class Control(Worker[ControlledSandbox]):
         self._acceptor = Acceptor(self._listener, self._accepted)
 
     async def _finish(self, _: messages.Finish) -> None:
+        for sandbox in list(self.sandboxes.values()):
+            await sandbox.spending.save()
         for courier in self._couriers:
             courier.hurry()
         with suppress(TimeoutError):
@@ -110,7 +116,9 @@ class Control(Worker[ControlledSandbox]):
         await names.restore()
         dialer = Dialer(judge, recorder, names, self._lookups, self._corporate)
         approvals = Approvals(judge, self._store, self._ledger, self.journal.node, self._history)
-        return ControlledSandbox(judge, recorder, names, dialer, approvals)
+        spending = Spending(judge, self._store)
+        await spending.restore()
+        return ControlledSandbox(judge, recorder, names, dialer, approvals, spending)
 
     def _accepted(self, sock: socket.socket) -> None:
         uid = peer_uid(sock)
@@ -172,6 +180,10 @@ class Control(Worker[ControlledSandbox]):
         if message.credential is not None:
             raise Refused(refusal("only the broker may ask for the use of a credential", severity="critical"))
         return await self._ask(message)
+
+    async def _spend(self, message: messages.Spend, *, may_waive: bool) -> messages.Spent:
+        """Observing never lets a credential be used past a budget."""
+        return self.sandbox(message.sandbox).spending.spend(message, may_waive=may_waive)
 
     async def _get_approval(self, message: messages.GetApproval) -> messages.ApprovalStatus:
         return await self.sandbox(message.sandbox).approvals.status(message.approval)

@@ -37,7 +37,9 @@ class Approvals:
         if ask.request is None:
             fingerprint = grants.connection_fingerprint(ask.host, ask.port)
         else:
-            fingerprint = grants.request_fingerprint(ask.request, ask.body_digest, self._settings.ignore_headers)
+            fingerprint = grants.request_fingerprint(
+                ask.request, f"{ask.body_kind}:{ask.body_digest}", self._settings.ignore_headers
+            )
         async with self._store.transaction(durable=True) as database:
             await self._check_grants(database, ask)
             found = await self._ledger.select(
@@ -149,6 +151,7 @@ class Approvals:
             method=ask.request.method,
             url=ask.request.url,
             headers=[(name.decode("latin-1"), value.decode("latin-1")) for name, value in ask.request.headers],
+            body_kind=ask.body_kind,
             body_bytes=ask.body_bytes,
             body_sha256=ask.body_digest,
             body_preview=preview.decode(errors="backslashreplace"),

@@ -6,6 +6,7 @@ from gatekeeper import limits
 from gatekeeper.control.approvals import Approvals
 from gatekeeper.control.dialer import Dialer
 from gatekeeper.control.names import Names
+from gatekeeper.control.spending import Spending
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc import messages
 from gatekeeper.ipc.channel import Channel
@@ -15,7 +16,9 @@ from gatekeeper.records.recorder import Recorder
 
 
 class ControlledSandbox:
-    def __init__(self, judge: Judge, recorder: Recorder, names: Names, dialer: Dialer, approvals: Approvals) -> None:
+    def __init__(
+        self, judge: Judge, recorder: Recorder, names: Names, dialer: Dialer, approvals: Approvals, spending: Spending
+    ) -> None:
         self.judge = judge
         self.recorder = recorder
         self.names = names
@@ -23,6 +26,7 @@ class ControlledSandbox:
         self.denials: deque[messages.Denial] = deque(maxlen=limits.REMEMBERED_DENIALS)
         self.watcher: Channel | None = None
         self.approvals = approvals
+        self.spending = spending
 
     def note(self, denial: messages.Denial) -> None:
         if denial.decision != "allow" and denial.severity != "low":
@@ -32,7 +36,7 @@ class ControlledSandbox:
 
     async def ask(self, ask: messages.Ask) -> messages.Answer:
         site = self.judge.site(ask.host, ask.port)
-        asking = {rule.name: rule for rule in site.rules if rule.action == "ask"}
+        asking = {rule.name: rule for rule in site.named(ask.rules) if rule.action == "ask"}
         shown = (ask.request.host, ask.request.port) if ask.request else (ask.host, ask.port) if site.raw else None
         if site.barred or not asking.keys() >= set(ask.rules) or shown != (ask.host, ask.port):
             raise Refused(site.barred or refusal("no rule asks about this"))
@@ -45,5 +49,6 @@ class ControlledSandbox:
         try:
             await self.approvals.cancel()
             await self.names.forget()
+            await self.spending.forget()
         except GatekeeperError:
             return  # the rows are harmless: nothing can use them once their sandbox is gone

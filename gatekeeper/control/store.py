@@ -26,6 +26,7 @@ _SCHEMA = (
         state TEXT NOT NULL, daemon TEXT NOT NULL, created REAL NOT NULL, attempts INTEGER NOT NULL, due REAL NOT NULL
     )""",
     "CREATE INDEX approvals_by_request ON approvals (sandbox, fingerprint)",
+    "CREATE TABLE budgets (sandbox TEXT PRIMARY KEY, spent BLOB NOT NULL, created REAL NOT NULL)",
     """CREATE TABLE names (
         sandbox TEXT NOT NULL, name TEXT NOT NULL, address TEXT NOT NULL, cost INTEGER NOT NULL,
         created REAL NOT NULL, PRIMARY KEY (sandbox, name)

@@ -4,11 +4,11 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from gatekeeper.approval import State
+from gatekeeper.approval import BodyKind, State
 from gatekeeper.ipc.wire import Message
 from gatekeeper.linux.files import Descriptor
 from gatekeeper.policy.model import Decision as Outcome
-from gatekeeper.policy.model import Identity, Request, Scheme, Severity
+from gatekeeper.policy.model import Identity, Request, Scheme, Severity, Verdict
 
 Role = Literal["proxy", "broker", "control", "chat"]
 AnswerState = Literal["granted", "pending", "denied"]
@@ -93,6 +93,7 @@ class Provisions(Message, frozen=True):
     hidden_paths: list[str]
     read_only_paths: list[str]
     code_paths: list[str]  # what the daemon's `exec:` sources may run
+    warning: str | None = None
 
 
 class Attach(Message, frozen=True):
@@ -147,6 +148,7 @@ class Status(Message, frozen=True):
     policy: str
     sandboxes: int
     processes: list[Process]
+    warning: str | None = None
 
 
 class Decision(Struct, frozen=True):
@@ -265,11 +267,28 @@ class Ask(Message, frozen=True):
     rules: Annotated[tuple[str, ...], Meta(min_length=1)]
     credential: str | None = None
     request: Request | None = None  # None for a raw TCP connection
+    body_kind: BodyKind = "bytes"
     body_digest: Id = ""
     body_bytes: int = 0
     body_preview: bytes = b""
     grants: tuple[str, ...] = ()
     standing_only: bool = False  # before the body is read: is the whole host allowed?
+
+
+class Spend(Message, frozen=True):
+    """Charge the budgets of some of a site's rules: all of them, or none. A trial charges nothing."""
+
+    sandbox: Id
+    host: Host
+    port: Port
+    rules: tuple[str, ...]
+    requests: Annotated[int, Meta(ge=0, le=1)]
+    size: Annotated[int, Meta(ge=0, le=2**62)]
+    trial: bool = False
+
+
+class Spent(Message, frozen=True):
+    waived: Verdict | None = None  # the refusal that an observed budget would have made
 
 
 class Answer(Message, frozen=True):
@@ -313,6 +332,7 @@ class Denial(Message, frozen=True):
     method: str | None = None
     path: str | None = None
     approval: Id | None = None
+    would: Outcome | None = None
 
 
 class GetDenials(Message, frozen=True):

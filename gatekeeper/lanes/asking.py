@@ -62,16 +62,26 @@ class Asker:
             self._sandbox, request.host, request.port, verdict.rules, verdict.credential, request, grants=grants
         )
         await waiter.check()
-        if all(rule.spec.allow_for for rule in self._judge.site(request.host, request.port).deciding(verdict)):
+        rules = self._judge.site(request.host, request.port).deciding(verdict)
+        if all(rule.spec.allow_for for rule in rules):
             answer = await self._control.call(replace(ask, standing_only=True), messages.Answer)
             if answer.state == "granted":  # whatever its body is, so that may stream
                 return _outcome(answer, verdict, crossing)
+        parts = frozenset[str]().union(*(rule.body_parts for rule in rules))
+        covered = upload.content.covered(parts) if upload.content else None
+        if covered is not None:  # its length may differ from one try to the next
+            headers = [header for header in request.headers if header[0].lower() != b"content-length"]
+            ask = replace(ask, request=replace(request, headers=headers), body_kind="mcp")
+        if covered is not None and covered.summary is not None:
+            shown = covered.summary.encode()
+            ask = replace(ask, body_kind="push", body_digest=covered.digest, body_bytes=len(shown))
+            return await self._ask(replace(ask, body_preview=shown[: limits.PREVIEW_BYTES]), verdict, crossing, waiter)
         most = self._judge.policy.config.approvals.max_body
         await upload.keep_whole(
             Need("needs approval", most, "Send less, or raise `approvals.max_body`.", verdict.rules)
         )
-        preview = upload.kept[: limits.PREVIEW_BYTES]
-        ask = replace(ask, body_digest=upload.digest, body_bytes=len(upload.kept), body_preview=preview)
+        preview, digest = bytes(upload.kept[: limits.PREVIEW_BYTES]), covered.digest if covered else upload.digest
+        ask = replace(ask, body_digest=digest, body_bytes=len(upload.kept), body_preview=preview)
         return await self._ask(ask, verdict, crossing, waiter)
 
     async def status(self, approval: str, seconds: float, has_left: Callable[[], bool]) -> messages.ApprovalStatus:

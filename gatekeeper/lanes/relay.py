@@ -4,21 +4,26 @@ import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
+from functools import partial
 from itertools import count
 
 from gatekeeper import limits
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc.channel import Peer
+from gatekeeper.ipc.messages import Spend
 from gatekeeper.ipc.wire import UpstreamFailed
 from gatekeeper.lanes import replies
 from gatekeeper.lanes.agreement import agreed_request
 from gatekeeper.lanes.asking import Asker, Waiter
-from gatekeeper.lanes.exchange import Call, Exchange, NotTaken, Origin
+from gatekeeper.lanes.exchange import Call, Exchange, NotTaken, Origin, Response
+from gatekeeper.lanes.metering import Meter, size_of
+from gatekeeper.lanes.refusing import refusal_for
 from gatekeeper.lanes.replay import Replay
 from gatekeeper.lanes.stream import ClientFailed
 from gatekeeper.lanes.transfer import Screen, Transfer
 from gatekeeper.lanes.upload import Upload
 from gatekeeper.lanes.upstreams import Route, Upstreams
+from gatekeeper.policy.content import BodyNeeded, Content
 from gatekeeper.policy.judge import Judge
 from gatekeeper.policy.model import Refused, Request, Verdict, refusal
 from gatekeeper.records.recorder import Crossing, Recorder
@@ -35,54 +40,81 @@ class Relay(ABC):
         self.recorder = recorder
         self.upstreams = upstreams
         self.asker = Asker(control, judge, recorder)
+        self._control = control
         self._in_progress = 0
 
     async def handle(self, exchange: Exchange, origin: Origin) -> None:
         """Whatever goes wrong, the client gets an answer or an abort, and the server nothing unjudged."""
         crossing = Crossing.of_request(origin.host, origin.port, exchange.head.method, exchange.head.target)
+        crossing.scheme = origin.scheme
         upload = Upload(exchange, self.upstreams.allowance.kept_bytes)
         self._in_progress += 1
+        try:
+            reply = await self._attempt(exchange, origin, upload, crossing)
+        finally:
+            self._in_progress -= 1
+            upload.release()
+            self.recorder.finished(crossing)
+        if reply is not None:
+            await replies.send_reply(exchange, reply)
+
+    async def _attempt(
+        self, exchange: Exchange, origin: Origin, upload: Upload, crossing: Crossing
+    ) -> tuple[Response, bytes] | None:
+        """gatekeeper's own answer, if the server's was not passed on."""
         try:
             if self._in_progress > limits.REQUESTS:
                 raise Refused(
                     refusal(f"the sandbox already has {limits.REQUESTS} requests in progress", "Send fewer at once.")
                 )
             await self.dispatch(exchange, agreed_request(exchange.head, origin), upload, crossing)
-            return
         except Refused as refused:
             crossing.address = refused.address
             self.recorder.refused(crossing, refused.verdict)
-            reply = replies.refusal_response(refused.verdict, crossing.approval)
+            if crossing.record is not None:
+                crossing.error = refused.verdict.reason
+            return await refusal_for(exchange, upload, refused.verdict, crossing.approval)
         except UpstreamFailed as error:
             crossing.error = str(error)
             self.recorder.failed(crossing)
-            reply = replies.failure_response(504 if error.timed_out else 502, crossing.error)
+            return replies.failure_response(504 if error.timed_out else 502, crossing.error)
         except ClientFailed as error:
             crossing.error = f"the client failed: {error}"
-            reply = replies.failure_response(408 if error.timed_out else 400, str(error))
+            return replies.failure_response(408 if error.timed_out else 400, str(error))
         except GatekeeperError as error:
             crossing.error = str(error)
             self.recorder.failed(crossing)
-            reply = replies.failure_response(503, crossing.error)
+            return replies.failure_response(503, crossing.error)
         except Exception:
             _log.exception("a request failed")
             crossing.error = "gatekeeper failed internally"
-            reply = replies.failure_response(500, crossing.error)
-        finally:
-            self._in_progress -= 1
-            upload.release()
-            self.recorder.finished(crossing)
-        await replies.send_reply(exchange, reply)
+            return replies.failure_response(500, crossing.error)
+        return None
 
     @abstractmethod
     async def dispatch(self, exchange: Exchange, request: Request, upload: Upload, crossing: Crossing) -> None: ...
 
-    def verdict_on(self, request: Request) -> Verdict:
-        """`allow` or `ask`. Raises Refused."""
-        verdict = self.judge.site(request.host, request.port).judge_request(request, time.time())
+    async def verdict_on(self, request: Request, upload: Upload, crossing: Crossing) -> Verdict:
+        """`allow` or `ask`, after reading as much of the body as the rules need. Raises Refused."""
+        content = upload.content = upload.content or Content(request)
+        while True:
+            site = self.judge.site(request.host, request.port)
+            try:
+                verdict = site.judge_request(content, time.time())
+                break
+            except BodyNeeded as needed:
+                await upload.supply(content, needed, self.judge.policy.config.max_parsed_body)
+        if site.reads_content or content.target:
+            crossing.details = content.details()
         if verdict.decision == "deny":
             raise Refused(verdict)
         return verdict
+
+    def meter(self, host: str, port: int, verdict: Verdict, crossing: Crossing) -> Meter | None:
+        if not verdict.budgets:
+            return None
+        spend = Spend(self.judge.sandbox.id, host, port, verdict.budgets, 0, 0)
+        return Meter(self._control, spend, partial(self.recorder.observed, crossing))
 
     async def approved(
         self,
@@ -96,8 +128,10 @@ class Relay(ABC):
         """Turn an `ask` into an `allow`, or raise Refused. `prepare` is tried before any grant is spent."""
 
         async def check() -> None:
-            if self.verdict_on(request) != verdict:
+            if await self.verdict_on(request, upload, crossing) != verdict:
                 raise Refused(refusal("the rules that apply changed while the request was held", "Send it again."))
+            if meter := self.meter(request.host, request.port, verdict, crossing):
+                await meter.check(size_of(request))
             if prepare is not None:
                 await prepare()
 
@@ -119,9 +153,12 @@ class Relay(ABC):
         if verdict.decision != "allow":
             raise Refused(verdict)
         body, asked = upload.body(), crossing.approval is not None
+        if meter := self.meter(request.host, request.port, verdict, crossing):
+            await meter.charge(size_of(request), requests=1)
+            body = body if body.sized else meter.metered(body)
         repeatable = request.method in _SAFE_METHODS and body.done and not asked
         site = self.judge.site(request.host, request.port)
-        pass_trailers = not asked and not site.reads_headers
+        pass_trailers = not (asked or meter or site.reads_headers)
         forwarded = self.judge.is_forwarded(request, verdict)
         # A grant is spent by now, so an approved request does not risk a connection that has gone stale.
         route = Route(request, verdict, http2=exchange.multiplexed, forwarded=forwarded, once=asked)
@@ -133,7 +170,13 @@ class Relay(ABC):
             for attempt in count(1):
                 call = await self._recorded_call(call, route, crossing)
                 transfer = Transfer(
-                    exchange, call, crossing, screen, pass_trailers=pass_trailers, when_heard=when_heard
+                    exchange,
+                    call,
+                    crossing,
+                    screen,
+                    pass_trailers=pass_trailers,
+                    when_heard=when_heard,
+                    metered=meter.metered if meter else None,
                 )
                 try:
                     await transfer.run(outgoing, replay or body, site.silence(verdict), invite_body=upload.uninvited)

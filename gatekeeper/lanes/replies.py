@@ -1,5 +1,6 @@
 """The responses that gatekeeper makes itself."""
 
+import math
 from http import HTTPStatus
 
 import msgspec
@@ -10,9 +11,12 @@ from gatekeeper.policy.names import INTERNAL_NAME
 
 
 def json_response(status: int, content: object, headers: Headers | None = None) -> tuple[Response, bytes]:
-    body = msgspec.json.encode(content) + b"\n"
+    return own_response(status, b"application/json", msgspec.json.encode(content) + b"\n", headers)
+
+
+def own_response(status: int, kind: bytes, body: bytes, headers: Headers | None = None) -> tuple[Response, bytes]:
     fixed = [
-        (b"Content-Type", b"application/json"),
+        (b"Content-Type", kind),
         (b"Content-Length", b"%d" % len(body)),
         (b"Cache-Control", b"no-store"),
         (b"X-Content-Type-Options", b"nosniff"),
@@ -24,16 +28,30 @@ def not_understood(error: Exception) -> Verdict:
     return refusal(f"the request was not understood: {error}", "Send a well-formed request.")
 
 
-def refusal_response(verdict: Verdict, approval: str | None, status: int = 403) -> tuple[Response, bytes]:
+def next_step(verdict: Verdict) -> str:
+    return verdict.next or f"Do not retry. http://{INTERNAL_NAME}/ lists what this sandbox may reach."
+
+
+def refusal_response(
+    verdict: Verdict, approval: str | None, status: int = 403, extra: dict[str, object] | None = None
+) -> tuple[Response, bytes]:
     content: dict[str, object] = {
         "decision": verdict.decision,
         "rule": verdict.rule,
         "reason": verdict.reason,
-        "next": verdict.next or f"Do not retry. http://{INTERNAL_NAME}/ lists what this sandbox may reach.",
+        "next": next_step(verdict),
+        **(extra or {}),
     }
     if approval is not None:
         content["approval"] = {"id": approval, "url": f"http://{INTERNAL_NAME}/approvals/{approval}"}
-    return json_response(status, content, [(b"Gatekeeper-Decision", verdict.decision.encode())])
+    return json_response(status if verdict.retry_after is None else 429, content, refusal_headers(verdict))
+
+
+def refusal_headers(verdict: Verdict) -> Headers:
+    headers = [(b"Gatekeeper-Decision", verdict.decision.encode())]
+    if verdict.retry_after is not None and verdict.retry_after < math.inf:
+        headers.append((b"Retry-After", b"%d" % math.ceil(verdict.retry_after)))
+    return headers
 
 
 def failure_response(status: int, reason: str) -> tuple[Response, bytes]:

@@ -30,6 +30,7 @@ class Transfer:
         *,
         pass_trailers: bool,
         when_heard: Callable[[], None] | None = None,
+        metered: Callable[[Body], Body] | None = None,
     ) -> None:
         self._exchange = exchange
         self._call = call
@@ -37,6 +38,7 @@ class Transfer:
         self._screen = screen
         self._pass_trailers = pass_trailers
         self._when_heard = when_heard
+        self._metered = metered  # for what the client sends after a 101
         self._answered = False  # the whole response has been passed on
 
     async def run(self, request: Request, body: Body, silence: float, *, invite_body: bool) -> None:
@@ -115,6 +117,7 @@ class Transfer:
         if request.upgrade is None:
             raise UpstreamFailed("the server switched protocols without being asked")
         from_client, to_client = self._exchange.switch_protocols(response)
+        from_client = self._metered(from_client) if self._metered else from_client
         upload = asyncio.create_task(self._upload(request, from_client, self._call.switched_sink()))
         download = asyncio.create_task(self._pass_on(body, to_client))
         try:

@@ -14,8 +14,11 @@ from contextlib import suppress
 from functools import cache
 
 from gatekeeper import limits
+from gatekeeper.errors import GatekeeperError
 from gatekeeper.lanes.hangup import HangupWatch
+from gatekeeper.lanes.metering import Meter
 from gatekeeper.lanes.stream import reset_on_close
+from gatekeeper.policy.model import Refused
 from gatekeeper.records.recorder import Crossing
 
 _LOOKS = 10  # at the byte counts, in each idle timeout; a clock read for every splice would cost more
@@ -31,6 +34,8 @@ def _pipe() -> tuple[int, int]:
 
 class _Direction:
     opposite: "_Direction"
+    meter: Meter | None = None
+    refused: Exception | None = None
 
     def __init__(self, source: socket.socket, sink: socket.socket, first: bytes, stopped: Callable[[], None]) -> None:
         self.moved = len(first)
@@ -122,12 +127,51 @@ class _Direction:
                 self.hangup.stop()
 
 
+class _Metered(_Direction):
+    """Each piece is read out, and waits until it has been paid for."""
+
+    _paying: asyncio.Task[None] | None = None
+
+    def stop(self, error: OSError | None = None) -> None:
+        if self._paying is not None:
+            self._paying.cancel()
+        super().stop(error)
+
+    def _splice(self) -> None:
+        self._receive()
+
+    def _keep(self, data: bytes) -> None:
+        self._loop.remove_reader(self._source.fileno())
+        self._paying = asyncio.create_task(self._pay(data))
+
+    async def _pay(self, data: bytes) -> None:
+        try:
+            if self.meter is not None:
+                await self.meter.charge(len(data))
+        except (Refused, GatekeeperError) as error:
+            self.moved -= len(data)
+            self.refused, self._paying = error, None
+            self.stop()
+        else:
+            super()._keep(data)
+
+
 async def tunnel(
-    client: socket.socket, server: socket.socket, first: bytes, crossing: Crossing, silence: float
+    client: socket.socket,
+    server: socket.socket,
+    first: bytes,
+    crossing: Crossing,
+    silence: float,
+    meter: Meter | None = None,
 ) -> None:
-    """Relay until both sides have finished, starting with the bytes already read from the client."""
+    """Relay until both sides have finished, starting with the bytes already read from the client.
+
+    Raises what the meter does.
+    """
     changed = asyncio.Event()
-    up, down = _Direction(client, server, first, changed.set), _Direction(server, client, b"", changed.set)
+    up = (_Metered if meter else _Direction)(client, server, first, changed.set)
+    up.meter = meter
+    down = _Direction(server, client, b"", changed.set)
     up.opposite, down.opposite = down, up
     up.hangup = HangupWatch(client, lambda: down.stop(OSError(errno.ECONNRESET, os.strerror(errno.ECONNRESET))))
     clean = False
@@ -135,7 +179,7 @@ async def tunnel(
         up.start()
         down.start()
         quiet = 0
-        while not (up.done and down.done) and not down.error:
+        while not (up.done and down.done) and not (down.error or up.refused):
             before = up.moved + down.moved
             changed.clear()
             try:
@@ -145,6 +189,9 @@ async def tunnel(
                 quiet = quiet + 1 if up.moved + down.moved == before else 0
                 if quiet >= (1 if up.error else _LOOKS):
                     break
+        if up.refused is not None:
+            crossing.error = str(up.refused)
+            raise up.refused
         clean = up.done and down.done and not up.error and not down.error
         if error := up.error or down.error:
             crossing.error = f"the connection broke: {error.strerror}"

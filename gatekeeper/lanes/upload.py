@@ -8,6 +8,7 @@ from gatekeeper import limits
 from gatekeeper.lanes.allowance import Share
 from gatekeeper.lanes.exchange import Body, Exchange, WholeBody
 from gatekeeper.lanes.transfer import CONTINUE
+from gatekeeper.policy.content import BodyNeeded, Content
 from gatekeeper.policy.model import Headers, Refused, Verdict
 
 
@@ -28,7 +29,8 @@ class Upload:
     """What is kept back counts against `memory` until `release`."""
 
     def __init__(self, exchange: Exchange, memory: Share) -> None:
-        self.kept = b""
+        self.kept = bytearray()
+        self.content: Content | None = None  # once the request has been judged
         self._exchange = exchange
         self._memory = memory
         self._borrowed = 0
@@ -38,6 +40,10 @@ class Upload:
     def uninvited(self) -> bool:
         """The client waits for a 100 before it sends the body."""
         return self._exchange.head.expects_continue and self._deadline is None
+
+    @property
+    def is_whole(self) -> bool:
+        return self._exchange.body.done
 
     @property
     def digest(self) -> str:
@@ -58,13 +64,13 @@ class Upload:
         if self.uninvited and not body.done:
             await self._exchange.send_interim(CONTINUE)
         self._deadline = self._deadline or clock() + limits.KEPT_BODY_SECONDS
-        kept = bytearray(self.kept)
+        kept = self.kept
         while len(kept) < size and not body.done:
             data = body.take()
+            kept += data
             if not self._memory.borrow(len(data)):
                 raise need.unmet("finds no room: the sandbox has too many of them waiting", "Send fewer at once.")
             self._borrowed += len(data)
-            kept += data
             if len(kept) >= size or body.done:
                 break
             try:
@@ -76,7 +82,15 @@ class Upload:
                     f"and may not pause for {limits.KEPT_BODY_PAUSE_SECONDS:g}",
                     "Send the whole body at once. A streaming call needs a rule that allows it unread.",
                 ) from None
-        self.kept = bytes(kept)
+
+    async def supply(self, content: Content, needed: BodyNeeded, limit: int) -> None:
+        """Give the judge more of the body, or the reason why there is no more."""
+        need = Need("a rule reads", limit, "Send less, or raise `max_parsed_body`.")
+        try:
+            await (self.keep_whole(need) if needed.whole else self.keep(len(self.kept) + 1, need))
+        except Refused as refused:
+            content.problem = f"{refused.verdict.reason} ({refused.verdict.next})"
+        content.body, content.is_whole = self.kept, self.is_whole and content.problem is None
 
     def body(self) -> Body:
         """The whole of it, from its first byte."""
@@ -84,14 +98,14 @@ class Upload:
         if self._deadline is None:
             return source
         if not source.done:
-            return _Resumed(self.kept, source)
-        whole = WholeBody(self.kept, sized=source.sized)
+            return _Resumed(bytes(self.kept), source)
+        whole = WholeBody(bytes(self.kept), sized=source.sized)
         whole.trailers = source.trailers
         return whole
 
     def release(self) -> None:
         self._memory.give_back(self._borrowed)
-        self.kept, self._borrowed = b"", 0
+        self.kept, self.content, self._borrowed = bytearray(), None, 0
 
 
 class _Resumed:

@@ -28,7 +28,10 @@ class Link:
         return self._client.fileno()
 
     def prepare(self, spec: Spec) -> messages.Provisions:
-        return self._client.call(messages.Prepare(spec.claims), messages.Provisions)
+        provisions = self._client.call(messages.Prepare(spec.claims), messages.Provisions)
+        if provisions.warning:
+            tell(provisions.warning)
+        return provisions
 
     def attach(self, spec: Spec, namespace: Descriptor, process: Descriptor) -> str:
         """Gives the sandbox's id."""

@@ -24,7 +24,7 @@ class Notices:
         self._untold = 0
 
     def add(self, denial: Denial) -> None:
-        if denial.severity == "low":  # what ordinary clients try by themselves
+        if denial.severity == "low" and denial.would is None:  # what ordinary clients try by themselves
             return
         line = self._describe(denial)
         if line not in self._seen and len(self._seen) >= _MAX_DISTINCT:
@@ -50,6 +50,8 @@ class Notices:
             what = f"{denial.method} {join_authority(denial.host, port)}{clipped(denial.path or '', 120)}"
         else:
             what = f"{denial.kind.upper()} to {join_authority(denial.host, denial.port)}" if denial.host else "packets"
+        if denial.would is not None:
+            return printable(f"observed {what}: {denial.reason}. {denial.next or ''}".rstrip())
         if denial.decision == "allow":
             return printable(f"failed {what}: {denial.reason}.")
         if denial.decision == "deny":

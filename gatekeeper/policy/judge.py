@@ -1,7 +1,9 @@
 """The policy as a whole, and as one sandbox meets it. Proxy, broker and control all ask this code."""
 
 import hashlib
-from collections.abc import Sequence
+import math
+import time
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from ipaddress import ip_address
 
@@ -12,13 +14,14 @@ from gatekeeper.config import schema
 from gatekeeper.policy import addresses
 from gatekeeper.policy.addresses import Address, AddressClass
 from gatekeeper.policy.binding import Binding
+from gatekeeper.policy.combining import denied_by
 from gatekeeper.policy.model import DEFAULT_RULE, Identity, Refused, Request, Verdict, refusal
 from gatekeeper.policy.name_caps import cap_exceeded, name_cost
 from gatekeeper.policy.names import LOCALHOST, is_address, is_canonical, is_metadata_name, join_authority
 from gatekeeper.policy.patterns import HostIndex, pattern_network
 from gatekeeper.policy.placeholders import Placeholders
 from gatekeeper.policy.rules import WEB_PORTS, Rule, in_scope
-from gatekeeper.policy.site import Site, denied_by
+from gatekeeper.policy.site import Site
 
 _NEVER = "No rule or approval can allow this."
 
@@ -26,15 +29,19 @@ _NEVER = "No rule or approval can allow this."
 class Policy:
     def __init__(self, config: schema.Config) -> None:
         self.config = config
-        self.digest = hashlib.sha256(msgspec.json.encode(config, order="deterministic")).hexdigest()[:32]
+        self.canonical = msgspec.json.encode(msgspec.structs.replace(config, include=()), order="deterministic")
+        self.digest = hashlib.sha256(self.canonical).hexdigest()[:32]
         self.metadata = addresses.networks(config.upstream.metadata)
         self.private = addresses.networks(config.upstream.private)
-        self.rules = [Rule(spec) for spec in config.rules]
+        self.rules = [Rule(spec, config.mode) for spec in config.rules]
+        self.observes = config.mode == "observe"
         why, longest = "no rule lists this host", config.approvals.allow_for
         unlisted = schema.Rule(DEFAULT_RULE, ("*",), action="ask", description=why, allow_for=longest)
         self.fallback = Rule(unlisted) if config.default == "ask" else None
+        self.catch_all = Rule(schema.Rule(DEFAULT_RULE, ("*",)))
+        self.lapses = sorted({rule.lapses for rule in self.rules} | {math.inf})
         self.index = HostIndex[Rule]()
-        for rule in self.rules:
+        for rule in (*self.rules, *filter(None, map(Rule.handshake, self.rules))):
             self.index.add(rule.spec.hosts, rule)
         self.bypassed = HostIndex[None]()
         self.bypassed.add(config.upstream.proxy.bypass if config.upstream.proxy else (), None)
@@ -42,15 +49,29 @@ class Policy:
         for name, credential in config.credentials.items():
             self.credential_index.add(credential.hosts, name)
 
+    def announcement(self) -> str | None:
+        """What must be said loudly wherever this policy is in force."""
+        if self.observes:
+            return "OBSERVE MODE: what the rules would refuse is let through, and only recorded"
+        if names := [rule.name for rule in self.rules if rule.observed and rule.action != "ask"]:
+            listed = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+            return f"OBSERVE MODE for {listed}: what would be refused there is let through, and only recorded"
+        return None
+
 
 class Judge:
-    def __init__(self, policy: Policy, sandbox: Identity) -> None:
+    """`clock` says which rules have expired."""
+
+    def __init__(self, policy: Policy, sandbox: Identity, clock: Callable[[], float] = time.time) -> None:
         self.policy = policy
         self.sandbox = sandbox
         self._sites: dict[tuple[str, int], Site] = {}
+        self._clock = clock
+        self._sites_until = -math.inf
 
     def rules(self) -> list[Rule]:
-        return [rule for rule in self.policy.rules if in_scope(rule.spec, self.sandbox)]
+        now = self._clock()
+        return [rule for rule in self.policy.rules if now < rule.lapses and in_scope(rule.spec, self.sandbox)]
 
     @cached_property
     def credentials(self) -> dict[str, schema.Credential]:
@@ -97,9 +118,12 @@ class Judge:
 
     def is_listed(self, host: str) -> bool:
         """Whether a rule allows or asks about this host, on any port."""
-        return any(rule.action != "deny" and rule is not self.policy.fallback for rule, _ in self._find(host))
+        return any(rule.action != "deny" and rule.name != DEFAULT_RULE for rule, _ in self._find(host))
 
     def site(self, host: str, port: int) -> Site:
+        if (now := self._clock()) >= self._sites_until:
+            self._sites.clear()
+            self._sites_until = next(moment for moment in self.policy.lapses if moment > now)
         site = self._sites.get((host, port))
         if site is None:
             if len(self._sites) >= limits.CACHED_SITES:
@@ -134,8 +158,13 @@ class Judge:
     def _find(self, host: str) -> list[tuple[Rule, str]]:
         if not is_canonical(host):  # only a faulty process would ask
             return []
-        found = [match for match in self.policy.index.find(host) if in_scope(match[0].spec, self.sandbox)]
-        fallback = self.policy.fallback
+        policy, now = self.policy, self._clock()
+        found = [
+            match
+            for match in policy.index.find(host)
+            if now < match[0].lapses and in_scope(match[0].spec, self.sandbox)
+        ]
+        fallback = policy.fallback or (policy.catch_all if policy.observes else None)
         if fallback and not is_address(host) and all(rule.action == "deny" for rule, _ in found):
             found.append((fallback, host))
         return found
@@ -149,7 +178,7 @@ class Judge:
                 return refusal(f"{host} is a cloud metadata address", _NEVER, "critical")
         elif is_metadata_name(host):
             return refusal(f"{host} is a cloud metadata name", _NEVER, "critical")
-        denies = [rule for rule, _ in found if rule.action == "deny" and rule.unconditional]
+        denies = [rule for rule, _ in found if _bars(rule)]
         open_ports = {port for rule, _ in found if rule.action != "deny" for port in rule.ports or ()}
         if not open_ports:  # a deny for some ports says nothing about the host
             denies = [rule for rule in denies if rule.ports is None]
@@ -167,17 +196,38 @@ class Judge:
 
     def _build_site(self, host: str, port: int) -> Site:
         found = self._find(host)
-        rules = list(dict.fromkeys(rule for rule, _ in found if rule.covers_port(port)))
-        barred = self._bar_host(host, found)
+        written = (rule for rule, _ in found if rule is not self.policy.catch_all)
+        rules = list(dict.fromkeys(rule for rule in written if rule.covers_port(port)))
+        barred, unlisted = self._bar_host(host, found), None
         if barred is None or barred.rule == DEFAULT_RULE:
-            if denies := [rule for rule in rules if rule.action == "deny" and rule.unconditional]:
+            if denies := [rule for rule in rules if _bars(rule)]:
                 barred = denied_by(denies)
             elif all(rule.action == "deny" for rule in rules):
                 barred = _unlisted(f"no rule allows {join_authority(host, port)}", host, port)
+                # Another port must not be a way round an approver.
+                if self.policy.observes and not is_address(host) and all(rule.action != "ask" for rule, _ in found):
+                    barred, unlisted = None, barred
         bound = {name for name, _ in self.policy.credential_index.find(host)} if is_canonical(host) else set()
         named = {rule.spec.credential for rule, _ in found if rule.spec.credential}
         binding = Binding(host, port, self.credentials, bound, named, self.placeholders)
-        return Site(self.sandbox, host, port, rules, barred, binding)
+        return Site(self.sandbox, host, port, rules, barred, binding, self._catch_all(rules, port, unlisted), unlisted)
+
+    def _catch_all(self, rules: list[Rule], port: int, unlisted: Verdict | None) -> Rule | None:
+        if unlisted is not None and port not in WEB_PORTS:  # nothing says what is spoken there
+            return Rule(schema.Rule(DEFAULT_RULE, ("*",), protocol="tcp"))
+        observes = self.policy.observes or any(rule.observed and rule.action == "allow" for rule in rules)
+        if (
+            not observes
+            or self.policy.fallback in rules
+            or all(rule.action == "deny" for rule in rules) != bool(unlisted)
+        ):
+            return None
+        is_raw = any(rule.raw for rule in rules)
+        return Rule(schema.Rule(DEFAULT_RULE, ("*",), protocol="tcp")) if is_raw else self.policy.catch_all
+
+
+def _bars(rule: Rule) -> bool:
+    return rule.action == "deny" and rule.unconditional and not rule.observed
 
 
 def _least_covered(found: list[tuple[Rule, str]]) -> str:

@@ -49,6 +49,14 @@ class Request(Struct, frozen=True):
     def path(self) -> str:
         return self.target.partition("?")[0]
 
+    def values_of(self, header: bytes) -> list[str]:
+        """In lower case."""
+        return [value.decode("latin-1").lower() for name, value in self.headers if name.lower() == header]
+
+    @property
+    def media_type(self) -> str:
+        return "".join(self.values_of(b"content-type")).partition(";")[0].strip()
+
     @property
     def authority(self) -> str:
         return join_authority(self.host, None if self.port == DEFAULT_PORTS[self.scheme] else self.port)
@@ -67,6 +75,9 @@ class Verdict(Struct, frozen=True):
     credential: str | None = None
     severity: Severity | None = None
     next: str | None = None  # what would change the outcome
+    budgets: tuple[str, ...] = ()  # the matching rules that have one
+    retry_after: float | None = None  # only past a budget; infinity if waiting will not help
+    waived: "Verdict | None" = None  # the refusal that `mode: observe` set aside
 
     @property
     def rule(self) -> str | None:

@@ -34,7 +34,7 @@ def canonical_pattern(text: str) -> str:
     if colon and port.isdigit():
         raise ValueError(f"write the host alone, {host}, and its port as `ports: [{port}]`")
     if "/" in text:
-        raise ValueError(f"write the host alone, {text.partition('/')[0]}; `when` can test the path")
+        raise ValueError(f"write the host alone, {text.partition('/')[0]}, and the path under `paths`")
     wildcard = "*." if text.startswith("*.") else ""
     name = text.removeprefix("*.")
     if "*" in name:

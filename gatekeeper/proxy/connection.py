@@ -1,6 +1,7 @@
 """Choosing the lane for a connection from a sandbox."""
 
 import asyncio
+import math
 import select
 import socket
 import time
@@ -159,12 +160,22 @@ class Connection:
         verdict = site.judge_connection(time.time())
         if verdict.decision == "deny":
             raise Refused(verdict)
+        meter = relay.meter(site.host, site.port, verdict, crossing)
         if verdict.decision == "ask":
+            if meter is not None:
+                await meter.check(len(first))
             waiter = Waiter(self._has_left, partial(self._check_unchanged, verdict))
             verdict = await relay.asker.for_connection(verdict, crossing, site.port, waiter)
+        if meter is not None:
+            await meter.charge(len(first), requests=1)
+        lapses = max(rule.lapses for rule in site.deciding(verdict))
         dialled = await relay.upstreams.dials.dial(site.host, site.port, verdict, crossing)
         with dialled.socket.into_socket() as upstream:
-            await tunnel(self._sock, upstream, first, crossing, site.silence(verdict))
+            try:
+                async with asyncio.timeout(None if lapses == math.inf else lapses - time.time()):
+                    await tunnel(self._sock, upstream, first, crossing, site.silence(verdict), meter)
+            except TimeoutError:
+                crossing.error = "its rule expired"
 
     def _has_left(self) -> bool:
         poll = select.poll()
@@ -176,7 +187,7 @@ class Connection:
             raise Refused(refusal("the rules that apply changed while the connection was held", "Connect again."))
 
     def _turn_away(self, alert: bytes) -> None:
-        if self._crossing.kind == "tls":
+        if self._crossing.kind == "tls" and not self._crossing.bytes_sent:
             with suppress(OSError):
                 self._sock.send(alert)
         else:

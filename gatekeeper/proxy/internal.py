@@ -72,7 +72,11 @@ def _describe(rule: Rule) -> dict[str, object]:
         "ports": rule.ports,
         "protocol": "tcp" if rule.raw else None,
         "methods": spec.methods,
+        "paths": spec.paths,
+        "git": spec.git,
         "when": spec.when,
+        "budget": spec.budget,
+        "expires": spec.expires,
         "credential": spec.credential,
         "websocket": spec.websocket,
     }

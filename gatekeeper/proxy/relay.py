@@ -24,7 +24,7 @@ class ProxyRelay(Relay):
         if request.host == INTERNAL_NAME:
             await send_reply(exchange, await self._pages.answer(request, exchange.has_left))
             return
-        verdict = self.verdict_on(request)
+        verdict = await self.verdict_on(request, upload, crossing)
         site = self.judge.site(request.host, request.port)
         if verdict.credential is not None or self.judge.is_forwarded(request, verdict):
             hold = self.judge.hold(request.host, request.port, verdict) if verdict.decision == "ask" else 0

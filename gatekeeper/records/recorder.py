@@ -26,6 +26,8 @@ class Crossing(Struct):
     port: int | None
     method: str | None = None
     path: str | None = None
+    scheme: str | None = None
+    details: dict[str, object] | None = None  # what the rules read of a git, GraphQL or MCP request
     address: str | None = None
     approval: str | None = None
     approver: str | None = None
@@ -41,6 +43,11 @@ class Crossing(Struct):
         if not path.startswith("/") and path != "*":  # a whole URL, which could hold a password
             path = "/" + "".join(path.split("/", 3)[3:])
         return Crossing("http", host, port, method, clipped(path, limits.RECORD_TEXT_CHARACTERS))
+
+
+def _would_be(refusal: Verdict) -> dict[str, Any]:
+    reason = clipped(f"would be refused: {refusal.reason}", limits.RECORD_TEXT_CHARACTERS)
+    return {"decision": "allow", "would": "deny", "rule": refusal.rule, "reason": reason, "severity": "low"}
 
 
 class Recorder:
@@ -66,8 +73,17 @@ class Recorder:
     def allowed(self, crossing: Crossing, verdict: Verdict) -> None:
         """Call before a byte leaves. Raises RecordNotWritten."""
         record = self._describe(crossing, verdict)
+        if verdict.waived is not None:
+            record |= _would_be(verdict.waived)
         self._journal.append(record)
         crossing.record = record["id"]
+        if verdict.waived is not None and self._rate.take(1, time.monotonic()):
+            self._tell(record, verdict.waived.next)
+
+    def observed(self, crossing: Crossing, refusal: Verdict) -> None:
+        """Record that a budget would have stopped an allowed crossing, but for `mode: observe`."""
+        record = self._describe(crossing, refusal) | _would_be(refusal)
+        self._refusal(record | {"kind": "budget", "about": crossing.record}, refusal.next)
 
     def finished(self, crossing: Crossing) -> None:
         """Add the outcome of a crossing that was allowed."""
@@ -96,14 +112,17 @@ class Recorder:
         record = self._describe(crossing, verdict)
         if verdict.decision == "deny":
             record["severity"] = verdict.severity or "high"
+        self._refusal(record, verdict.next)
+
+    def _refusal(self, record: dict[str, Any], next_step: str | None) -> None:
         if self._rate.take(1, time.monotonic()):
             self._append_quietly(record)
-            self._tell(record, verdict.next)
+            self._tell(record, next_step)
             return
         # A flood of one kind must not hide a graver refusal, so each severity is counted apart.
         if not self._merged:
             asyncio.get_running_loop().call_later(1, self.flush)
-        shared = self._merged.setdefault((crossing.kind, record.get("severity")), record)
+        shared = self._merged.setdefault((record["kind"], record.get("would"), record.get("severity")), record)
         shared["count"] = shared.get("count", 0) + 1
 
     def violation(self, crossing: Crossing, credential: str | None, reason: str) -> None:
@@ -135,6 +154,7 @@ class Recorder:
         record["policy"] = self._journal.policy
         for name, value in (
             ("address", crossing.address),
+            ("scheme", crossing.scheme),
             ("method", crossing.method),
             ("path", crossing.path),
             ("credential", verdict.credential),
@@ -143,6 +163,8 @@ class Recorder:
         ):
             if value is not None:
                 record[name] = value
+        if crossing.details:
+            record.update(crossing.details)
         return record
 
     def _tell(self, record: dict[str, Any], next_step: str | None) -> None:

@@ -129,6 +129,8 @@ class Supervisor:
             await self._workers.start()
             for role in self._workers.roles:
                 keepers.start(self._keep_running(role))
+            if self._roster is not None and (warning := self._policy.announcement()):
+                say(warning)
             on_ready(self._socket)
             await stop.wait()
         finally:
@@ -189,11 +191,19 @@ class Supervisor:
         judge = Judge(self._policy, launches.identify("", message.user, message.claims))
         inputs = [
             *self._policy.config.upstream.ca_files,
+            *self._policy.config.include,
             *([str(self._config_file.absolute())] if self._config_file else []),
         ]
         hidden = [str(self._state.path), *self._secrets.hidden_paths()]
         variables = judge.placeholders.variables
-        return messages.Provisions(self._trust_bundle.copy(), variables, hidden, inputs, self._secrets.code_paths())
+        return messages.Provisions(
+            self._trust_bundle.copy(),
+            variables,
+            hidden,
+            inputs,
+            self._secrets.code_paths(),
+            self._policy.announcement(),
+        )
 
     async def _attach(self, message: messages.Attach) -> messages.Attached:
         identity = launches.identify(secrets.token_hex(8), message.user, message.claims)
@@ -202,7 +212,12 @@ class Supervisor:
         listeners, cookie = await attach(message.namespace, judge)
         command = launches.recordable_command(message.command, self._policy.config)
         Recorder(self._journal, identity).event(
-            "start", command=command, mounts=message.mounts, limits=message.limits, published=message.published
+            "start",
+            command=command,
+            mounts=message.mounts,
+            limits=message.limits,
+            published=message.published,
+            mode="observe" if self._policy.announcement() else "enforce",
         )
         if self._roster is not None:
             self._roster.add(identity, message.process, message.namespace, cookie)
@@ -278,4 +293,5 @@ class Supervisor:
             policy=self._policy.digest,
             sandboxes=len(self._sandboxes),
             processes=[messages.Process("supervisor", os.getpid()), *processes],
+            warning=self._policy.announcement(),
         )

@@ -4,25 +4,28 @@ from ipaddress import ip_address
 
 from gatekeeper.config import checks, document, schema
 from gatekeeper.config.reader import Reader
+from gatekeeper.policy.content import Content
 from gatekeeper.policy.judge import Judge, Policy
 from gatekeeper.policy.model import Identity, Request
 
 NOON = 1_800_014_400.0  # 2027-01-15T12:00:00Z
 
 
-def judge_of(*rules, settings="", user="ada", labels=None):
+def judge_of(*rules, settings="", user="ada", labels=None, clock=lambda: NOON):
     """Each rule is the inside of a YAML flow mapping."""
     text = settings + "\nrules:\n" + "".join(f"- {{{rule}}}\n" for rule in rules)
     reader = Reader()
     config = reader.read(document.parse(text.encode()), schema.Config)
     assert config is not None, reader.problems
     assert list(checks.check(config)) == []
-    return Judge(Policy(config), Identity("box-1", user, user, labels or {}))
+    return Judge(Policy(config), Identity("box-1", user, user, labels or {}), clock)
 
 
-def on_request(judge, method="GET", target="/", *, host="a.test", port=443, scheme="https", headers=(), upgrade=None):
+def on_request(
+    judge, method="GET", target="/", *, host="a.test", port=443, scheme="https", headers=(), upgrade=None, body=b""
+):
     request = Request(method, scheme, host, port, target, list(headers), upgrade)
-    return judge.site(host, port).judge_request(request, NOON)
+    return judge.site(host, port).judge_request(Content(request, body), NOON)
 
 
 def on_tunnel(judge, host="a.test", port=443):

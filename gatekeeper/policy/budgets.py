@@ -1,0 +1,94 @@
+"""What one sandbox may still send under its rules' budgets. The caller supplies the time."""
+
+import math
+from collections import deque
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from gatekeeper.config import schema
+from gatekeeper.text import span
+
+type Measure = Literal["requests", "bytes"]
+
+_SLOTS = 64
+
+
+class Quota(NamedTuple):
+    """Without an interval, it is for the sandbox's whole life."""
+
+    amount: int
+    seconds: float = math.inf
+
+    @staticmethod
+    def of(canonical: str) -> "Quota":
+        amount, _, seconds = canonical.partition("/")
+        return Quota(int(amount), float(seconds.removesuffix("s") or math.inf))
+
+
+class Window:
+    """No stretch of the quota's length holds more than its amount. Spending lapses up to a slot late."""
+
+    def __init__(self, quota: Quota, spent: Iterable[tuple[float, int]] = ()) -> None:
+        self.quota = quota
+        self.spent = deque(spent)  # when each amount lapses
+        self._total = sum(amount for _, amount in self.spent)
+
+    def wait_for(self, amount: int, now: float) -> float:
+        """How long until this much fits: 0 if it does, and infinity if it never will."""
+        while self.spent and self.spent[0][0] <= now:
+            self._total -= self.spent.popleft()[1]
+        excess = self._total + amount - self.quota.amount
+        if excess <= 0 or not amount:
+            return 0
+        for lapses, freed in self.spent:
+            if (excess := excess - freed) <= 0:
+                return lapses - now
+        return math.inf
+
+    def spend(self, amount: int, now: float) -> None:
+        lapses = now + self.quota.seconds
+        self._total += amount
+        if self.spent and self.spent[-1][0] >= lapses:
+            self.spent[-1] = self.spent[-1][0], self.spent[-1][1] + amount
+        else:
+            self.spent.append((lapses + self.quota.seconds / _SLOTS, amount))
+
+
+class Overrun(NamedTuple):
+    rule: str
+    reason: str
+    wait: float
+
+
+class Budgets:
+    def __init__(self) -> None:
+        self.windows: dict[tuple[str, Measure], Window] = {}
+        self.earlier: dict[tuple[str, str], list[tuple[float, int]]] = {}  # spent under another process
+
+    def overrun(self, rules: Iterable[schema.Rule], requests: int, size: int, now: float) -> Overrun | None:
+        """The one that takes longest to clear."""
+        found = []
+        for rule, measure, window, amount in self._charges(rules, requests, size):
+            if wait := window.wait_for(amount, now):
+                most, seconds = window.quota
+                interval = "" if seconds == math.inf else f" in {span(seconds)}"
+                found.append(Overrun(rule, f"past the budget of rule '{rule}': {most} {measure}{interval}", wait))
+        return max(found, key=lambda overrun: overrun.wait, default=None)
+
+    def spend(self, rules: Iterable[schema.Rule], requests: int, size: int, now: float) -> None:
+        for _, _, window, amount in self._charges(rules, requests, size):
+            window.spend(amount, now)
+
+    def _charges(
+        self, rules: Iterable[schema.Rule], requests: int, size: int
+    ) -> list[tuple[str, Measure, Window, int]]:
+        charges = []
+        amounts: dict[Measure, int] = {"requests": requests, "bytes": size}
+        for rule in rules:
+            for measure, amount in amounts.items():
+                if amount and (quota := getattr(rule.budget, measure, None)):
+                    key = rule.name, measure
+                    if key not in self.windows:
+                        self.windows[key] = Window(Quota.of(quota), self.earlier.get(key, ()))
+                    charges.append((rule.name, measure, self.windows[key], amount))
+        return charges

@@ -1,0 +1,5 @@
+"""What a request means in the protocols that ride on HTTP. What a server could read otherwise is refused."""
+
+
+class Unreadable(ValueError):
+    """The message says what is wrong with the request. It never quotes a value."""

@@ -1,0 +1,237 @@
+"""Matching one sandbox's rules for a host against a request, in each way that a server might read it.
+
+An error in any rule that applies denies.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from functools import cached_property
+from itertools import product
+from typing import cast
+from urllib.parse import parse_qs
+
+from msgspec.structs import replace
+
+from gatekeeper.policy.combining import combined, for_all_items, with_one_credential
+from gatekeeper.policy.conditions import ConditionError
+from gatekeeper.policy.content import REF, Content, Facts, Item
+from gatekeeper.policy.globs import BadLabel
+from gatekeeper.policy.model import Identity, Request, Verdict, refusal
+from gatekeeper.policy.paths import AmbiguousPath, readings
+from gatekeeper.policy.protocols import Unreadable, git
+from gatekeeper.policy.readings import header_readings, method_readings
+from gatekeeper.policy.rules import Rule
+from gatekeeper.policy.shortlist import Shortlist
+from gatekeeper.text import clipped
+
+_CURES = {
+    ConditionError: "Mend the rule's `when`.",
+    BadLabel: "Start the sandbox with that --label.",
+    Unreadable: "Send it in a plain form, or narrow the rule with `methods` and `paths`.",
+}
+
+
+class _Failed(Exception):
+    def __init__(self, rule: Rule, error: ValueError) -> None:
+        how = "cannot read the request" if isinstance(error, Unreadable) else "failed"
+        cure = next(cure for kind, cure in _CURES.items() if isinstance(error, kind))
+        self.verdict = Verdict("deny", f"rule '{rule.name}' {how}: {error}", (rule.name,), severity="high", next=cure)
+
+
+class Scales:
+    """`unmatched` is the verdict where no rule matches. If `lenient`, an observed allow that fails is passed over."""
+
+    def __init__(
+        self,
+        sandbox: Identity,
+        host: str,
+        port: int,
+        rules: Sequence[Rule],
+        unmatched: Verdict,
+        *,
+        lenient: bool = False,
+    ) -> None:
+        self._rules = rules
+        self._shortlist = Shortlist(rules)
+        self._labels = sandbox.labels
+        self._unmatched = unmatched
+        self._lenient = lenient
+        self._verdicts: dict[tuple[Rule, ...], Verdict] = {}
+        self.reads = frozenset[str]().union(*(rule.reads for rule in rules))
+        self._for_git = [rule for rule in rules if rule.is_for_git]
+        constants = {
+            "request.host": host,
+            "request.port": port,
+            "sandbox.id": sandbox.id,
+            "sandbox.user": sandbox.user,
+            "sandbox.principal": sandbox.principal,
+            "sandbox.labels": sandbox.labels,
+        }
+        self._constants = {name: value for name, value in constants.items() if name in self.reads}
+
+    def facts(self, now: float) -> Facts:
+        facts = self._constants.copy()
+        if "now" in self.reads:
+            facts["now"] = datetime.fromtimestamp(now, UTC)
+        return facts
+
+    def connection(self, now: float) -> Verdict:
+        facts = self.facts(now)
+        try:
+            return self._combined([rule for rule in self._rules if self._holds(rule, facts)])
+        except _Failed as failed:
+            return failed.verdict
+
+    def request(self, content: Content, now: float) -> Verdict:
+        """Raises BodyNeeded."""
+        verdicts = []
+        try:
+            for facts in self.readings(content.request, now):
+                verdicts.append(self._decide(facts, content))
+                if verdicts[-1].decision == "deny":
+                    return verdicts[-1]
+        except AmbiguousPath as error:
+            return refusal(f"{error}, which could take it past a rule", "Send the request in its plain form.")
+        except _Failed as failed:
+            return failed.verdict
+        return verdicts[0] if len(verdicts) == 1 else self._agreed(verdicts)
+
+    def readings(self, request: Request, now: float) -> list[Facts]:
+        """The first is the request as it was sent. Raises AmbiguousPath."""
+        facts, reads = self.facts(now), self.reads
+        if "request.scheme" in reads:
+            facts["request.scheme"] = request.scheme
+        if "request.query" in reads:
+            query = request.target.partition("?")[2]
+            if "%00" in query:  # CEL would cut the value there
+                raise AmbiguousPath("the query has an encoded NUL")
+            facts["request.query"] = parse_qs(query, keep_blank_values=True)
+        methods = method_readings(request) if "request.method" in reads else [request.method]
+        paths = readings(request.path) if "request.path" in reads else [""]
+        headers = header_readings(request) if "request.headers" in reads else [{}]
+        if len(methods) > 2:
+            raise AmbiguousPath("the request's method-override headers disagree")
+        return [
+            {**facts, "request.method": method, "request.path": path, "request.headers": fields}
+            for method, path, fields in product(methods, paths, headers)
+        ]
+
+    @cached_property
+    def spellings(self) -> Mapping[str, str]:
+        """The words that could be keys in the rules that read a body, by their folded form."""
+        sources = (rule.spec.when or "" for rule in self._rules if rule.body_parts)
+        return {
+            word.casefold(): word
+            for source in sources
+            for word in re.findall(r"\w+", source) + re.findall(r"[\w$-]+", source)
+        }
+
+    def _agreed(self, verdicts: list[Verdict]) -> Verdict:
+        first = verdicts[0]
+        for other in verdicts[1:]:
+            same_approvals = first.decision != "ask" or other.rules == first.rules
+            same_credential = self._lenient or other.credential == first.credential
+            if other.decision != first.decision or not (same_approvals and same_credential):
+                return refusal(
+                    "the path, method or headers can be read in ways that get different verdicts",
+                    "Send the path in its plain form, without a method-override header or '_' in a header's name.",
+                )
+        return replace(first, budgets=tuple(dict.fromkeys(name for each in verdicts for name in each.budgets)))
+
+    def _decide(self, facts: Facts, content: Content) -> Verdict:
+        method, path = cast(str, facts["request.method"]), cast(str, facts["request.path"])
+        upgrade = content.request.upgrade is not None
+        target = self._target(facts, content) if self._for_git else None
+        matched, waiting = [], []
+        for rule in self._shortlist.find(path, target and target.repository):
+            # `methods: [GET]` must mean read-only, and a WebSocket is not. A deny covers it regardless,
+            # and so does an ask, or a wider allow would take the upgrade past the approver.
+            if upgrade and rule.action == "allow" and not rule.permits_upgrade:
+                continue
+            try:
+                if rule.misfit(method, path, target, self._labels):
+                    continue
+            except BadLabel as error:
+                self._fail(rule, error)
+                continue
+            if rule.body_parts and (rule.body_parts != {"push"} or (target and target.may_update)):
+                waiting.append(rule)
+            elif (target is None or rule.covers_ref(facts, self._labels)) and self._holds(rule, facts):
+                matched.append(rule)
+        if waiting and all(rule.action != "deny" for rule in matched):  # or else the body need not even be sent
+            return self._decide_items(facts, content, matched, waiting)
+        if target is not None and target.service == git.PUSH:
+            matched = with_one_credential(matched)
+        return self._for_upgrade(matched) if upgrade else self._combined(matched)
+
+    def _decide_items(self, facts: Facts, content: Content, matched: list[Rule], waiting: list[Rule]) -> Verdict:
+        try:
+            items = content.items(frozenset[str]().union(*(rule.body_parts for rule in waiting)), self.spellings)
+        except Unreadable as error:
+            for rule in waiting:
+                self._fail(rule, error)
+            items, waiting = [Item("", {})], []
+        of_whole_push: dict[Rule, bool] = {}
+        groups: dict[tuple[Rule, ...], str] = {}
+        for item in items:
+            known, group = facts | item.facts, list(matched)
+            for rule in waiting:
+                try:
+                    if not rule.covers_ref(known, self._labels):
+                        continue
+                except BadLabel as error:
+                    self._fail(rule, error)
+                    continue
+                if REF not in known or rule not in of_whole_push:
+                    of_whole_push[rule] = self._holds(rule, known)
+                if of_whole_push[rule]:
+                    group.append(rule)
+            group = group if REF in known else with_one_credential(group)
+            groups.setdefault(tuple(sorted(group, key=lambda rule: rule.name)), clipped(item.name, 200))
+        every = sorted({rule for group in groups for rule in group}, key=lambda rule: rule.name)
+        together = self._for_upgrade(every) if content.request.upgrade is not None else self._combined(every)
+        if self._lenient:
+            return together if all(groups) else self._unmatched
+        return for_all_items([(name, self._combined(group)) for group, name in groups.items()], together)
+
+    def _target(self, facts: Facts, content: Content) -> git.Target | None:
+        try:
+            target = git.target_of(
+                content.request, cast(str, facts["request.method"]), cast(str, facts["request.path"])
+            )
+        except Unreadable as error:
+            for rule in self._for_git:
+                self._fail(rule, error)
+            return None
+        if target is not None:
+            facts["git.repository"], facts["git.service"] = target.repository, target.service
+            content.target = content.target or target
+        return target
+
+    def _holds(self, rule: Rule, facts: Facts) -> bool:
+        try:
+            return rule.holds(facts)
+        except ConditionError as error:
+            self._fail(rule, error)
+            return False
+
+    def _fail(self, rule: Rule, error: ValueError) -> None:
+        if not (self._lenient and rule.observed and rule.action == "allow"):
+            raise _Failed(rule, error)
+
+    def _combined(self, matched: Sequence[Rule]) -> Verdict:
+        key = tuple(matched)
+        verdict = self._verdicts.get(key)
+        if verdict is None:
+            if len(self._verdicts) >= 256:
+                self._verdicts.clear()
+            verdict = self._verdicts[key] = combined(matched, self._unmatched)
+        return verdict
+
+    def _for_upgrade(self, matched: Sequence[Rule]) -> Verdict:
+        verdict = self._combined(matched)
+        if (matched and verdict.decision == "deny") or any(rule.permits_upgrade for rule in matched):
+            return verdict
+        advice = "Add `websocket: true` to a rule that matches the request."
+        return Verdict("deny", "no matching rule allows a WebSocket", verdict.rules, severity="high", next=advice)

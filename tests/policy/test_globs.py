@@ -1,0 +1,67 @@
+"""Patterns for paths, repositories and refs."""
+
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gatekeeper.policy.globs import BadLabel, Globs
+from tests.policy.judging import judge_of, on_request
+
+SEGMENTS = st.lists(st.sampled_from(["a", "b", "ab", "aab", "ba", ""]), max_size=6)
+PATTERNS = st.lists(st.sampled_from(["a", "b", "*", "**", "a*", "*b", "*a*", "a*a*b"]), min_size=1, max_size=5)
+
+
+@given(PATTERNS, SEGMENTS)
+def test_the_matcher_agrees_with_a_regular_expression(pattern, segments):
+    parts = ("(?:/[^/]*)*" if part == "**" else "/(?=[^/])" + part.replace("*", "[^/]*") for part in pattern)
+    path = "".join(f"/{segment}" for segment in segments)
+    expected = re.fullmatch("".join(parts), path) is not None
+    assert Globs(["/" + "/".join(pattern)], "path", generous=False).match(path, {}) == expected
+
+
+@given(st.lists(PATTERNS, min_size=9, max_size=14), SEGMENTS)
+def test_the_shortlist_drops_no_rule_that_matches(patterns, segments):
+    rules = [f"name: r{n:02}, hosts: a.test, paths: '/{'/'.join(pattern)}'" for n, pattern in enumerate(patterns)]
+    path = "/" + "/".join(filter(None, segments))
+    judge = judge_of(*rules)
+    matching = tuple(rule.name for rule in judge.rules() if rule.paths.match(path, {}))
+    assert on_request(judge, target=path).rules == (matching or ("default",))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "allowed", "refused"),
+    [
+        ("/a/**", ["/a", "/a/", "/a/b/c?x"], ["/ab", "/A/b", "/a/../b", "/a%2F..%2Fb"]),
+        ("/a/*", ["/a/b", "/a/b%20c"], ["/a", "/a/", "/a/b/c", "/a/b%2Fc"]),
+        ("/p/acme%2Fx/**", ["/p/acme%2Fx/y", "/p/acme%2fx"], ["/p/acme%2Fx%2Fy", "/p/acme%2Fy"]),
+        ("/café", ["/caf%C3%A9", "/caf%c3%a9"], ["/cafe"]),
+        ("/r/${labels.repo}/**", ["/r/acme/x/y", "/r/acme%2Fx/y"], ["/r/acme/xy", "/r/acme", "/r/acme/y/x"]),
+    ],
+)
+def test_an_allow_covers_its_paths_and_no_more(pattern, allowed, refused):
+    judge = judge_of(f"name: r, hosts: a.test, paths: '{pattern}'", labels={"repo": "acme/x"})
+    assert [on_request(judge, target=path).decision for path in allowed + refused] == ["allow"] * len(allowed) + [
+        "deny"
+    ] * len(refused)
+
+
+@pytest.mark.parametrize("path", ["/admin", "/ADMIN", "/admin/", "//admin", "/%61dmin", "/admin;x"])
+def test_a_deny_covers_what_a_server_could_take_for_its_path(path):
+    judge = judge_of("name: all, hosts: a.test", "name: no, hosts: a.test, paths: /admin, action: deny")
+    assert (on_request(judge, target=path).rule, on_request(judge, target="/admins").rule) == ("no", "all")
+
+
+@pytest.mark.parametrize("value", ["*", "a/**", "..", "a/../b", "a//b", "/a", "a/", "a%2Fb", "a b", "${labels.x}", "é"])
+def test_a_label_cannot_widen_a_pattern(value):
+    with pytest.raises(BadLabel):
+        Globs(["/r/${labels.repo}/**"], "path", generous=False).match("/r/a/b", {"repo": value})
+
+
+def test_a_missing_label_denies_wherever_its_rule_could_apply():
+    judge = judge_of(
+        "name: all, hosts: a.test", "name: own, hosts: a.test, paths: '/r/${labels.repo}/**', action: deny"
+    )
+    assert "needs the label 'repo'" in on_request(judge, target="/r/a/b").reason
+    assert on_request(judge, target="/public").decision == "allow"
