@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from gatekeeper.approval import Approval, Subject, timestamp
-from gatekeeper.chat.defusing import defused, shortened, unmarked
+from gatekeeper.chat.defusing import defused, excerpt, shortened, unmarked
 from gatekeeper.policy.names import join_authority
 from gatekeeper.policy.own_keys import KEY_HEADERS
 from gatekeeper.text import counted, span
@@ -66,7 +66,8 @@ def card_of(approval: Approval, scale: float = 1) -> Card:
     secure = subject.url is None or subject.url.startswith("https:")
     usual_port = subject.url is not None and subject.port == (443 if secure else 80)
     where = join_authority(subject.host, None if usual_port else subject.port)
-    action = f"{defused(subject.method or 'TCP connection')} to {where if subject.host_listed else defused(where)}"
+    method = excerpt(subject.method or "TCP connection", 20)
+    action = f"{method} to {where if subject.host_listed else defused(where)}"
     who = subject.principal if subject.principal == subject.user else f"{subject.principal} (as {subject.user})"
     labels = ", ".join(f"{key}={value}" for key, value in subject.labels.items())
     facts = [
@@ -99,8 +100,8 @@ def _request(subject: Subject, scale: float) -> tuple[list[str], str | None]:
         return [], "One connection, whatever it carries."
     target = "/" + "".join(subject.url.split("/", 3)[3:])
     headers = notable_headers(subject)
-    lines = [shortened(defused(target[:400].encode("ascii", "backslashreplace").decode()), int(300 * scale))]
-    lines += [shortened(defused(f"{name}: {value}"[:200]), int(80 * scale)) for name, value in headers[:_SHOWN_HEADERS]]
+    lines = [excerpt(target.encode("ascii", "backslashreplace").decode(), int(300 * scale))]
+    lines += [excerpt(f"{name}: {value}", int(80 * scale)) for name, value in headers[:_SHOWN_HEADERS]]
     notes = [f"{counted(len(headers) - _SHOWN_HEADERS, 'more header')}."] if len(headers) > _SHOWN_HEADERS else []
     if subject.body_bytes:
         text = subject.body_preview.replace("\r\n", "\n").removesuffix("\n")

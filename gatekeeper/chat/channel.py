@@ -25,8 +25,8 @@ class News(NamedTuple):
 
 
 class Channel(ABC):
-    def __init__(self, index: int, spec: schema.Channel, client: Client, read_secret: ReadSecret) -> None:
-        self.spec = spec
+    def __init__(self, index: int, config: schema.Config, client: Client, read_secret: ReadSecret) -> None:
+        self.spec = config.notify[index]
         self.client = client
         self._index = index
         self._read_secret = read_secret

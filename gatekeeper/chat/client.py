@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 import aiohttp
 import msgspec
 from aiohttp.abc import AbstractResolver, ResolveResult
+from yarl import URL
 
 from gatekeeper import __version__, limits
 from gatekeeper.config import schema
@@ -96,8 +97,9 @@ class Client:
         headers = {"Content-Type": "application/json; charset=utf-8", **(headers or {})}
         try:
             route = await self._route(url)
+            exact = URL(url, encoded=True)  # its query may be signed, so no escape in it is undone
             async with self._session.request(
-                method, url, data=body, headers=headers, allow_redirects=False, **route
+                method, exact, data=body, headers=headers, allow_redirects=False, **route
             ) as response:
                 data = bytearray()
                 while len(data) < limits.SERVICE_REPLY_BYTES and (piece := await response.content.read(limits.MIB)):

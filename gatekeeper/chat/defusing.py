@@ -5,7 +5,9 @@ import re
 from gatekeeper.text import visible
 
 _DOTS = ".\u3002\uff0e\uff61"  # browsers take them all for a dot in a host name
-_HOST_DOT = re.compile(rf"(?<=\S)[{_DOTS}](?=[^\W\d_]{{2}})|(?<=\d)[{_DOTS}](?=\d+[{_DOTS}]\d+[{_DOTS}]\d)")
+_HOST_DOT = re.compile(
+    rf"(?<=\S)[{_DOTS}](?=[^\W\d_]{{2}}|[a-zA-Z]?[^\x00-\x7f])|(?<=\d)[{_DOTS}](?=\d+[{_DOTS}]\d+[{_DOTS}]\d)"
+)
 _BLANKS = re.compile(r" {13,}")
 _LOOKALIKES = str.maketrans({"<": "\u2039", "`": "\u02cb"})
 
@@ -18,6 +20,12 @@ def unmarked(text: str) -> str:
 def defused(text: str) -> str:
     text = _BLANKS.sub(lambda run: f" [{len(run[0])} spaces] ", unmarked(text))
     return _HOST_DOT.sub("[.]", text).replace(":/", "[:]/").replace("@", "[@]")
+
+
+def excerpt(text: str, limit: int) -> str:
+    """The start of a text, defused. It says if there is more, even where defusing has made room."""
+    shown = defused(text[: 4 * limit])
+    return shown if len(shown) <= limit and len(text) <= 4 * limit else f"{shown[:limit]} [cut]"
 
 
 def shortened(text: str, limit: int) -> str:

@@ -7,6 +7,7 @@ from gatekeeper.chat.card import Card, allowance_label, card_of
 
 type Payload = dict[str, Any]
 
+_SLACK_SECTION_CHARACTERS = 3000
 _DISCORD_CHARACTERS = 2000
 _DISCORD_NO_EMBEDS = 4
 _OPEN = "Open the request"
@@ -24,15 +25,15 @@ def plain(card: Card, approval: Approval, link: str | None, *, brief: bool = Fal
     return [f"{card.status}: {card.action}", *request, *facts, last]
 
 
-def slack(approval: Approval, link: str | None, *, buttons: bool, brief: bool = False) -> Payload:
+def slack(approval: Approval, link: str | None, *, buttons: str | None, brief: bool = False) -> Payload:
+    """`buttons` is the name of the channel that takes the clicks, if one does."""
     card = card_of(approval)
     blocks: list[Payload] = [
         {"type": "header", "text": _slack_text(card.status[:140])},
         {"type": "section", "text": _slack_text("\n".join([card.action, *card.request[:1]]))},
     ]
-    details = "\n".join(card.request[1:])
-    for start in range(0, 0 if brief else len(details), 590):  # escaping may make it five times as long
-        blocks.append({"type": "section", "text": _slack_text(details[start : start + 590])})
+    if not brief:
+        blocks += [{"type": "section", "text": _slack_text(text)} for text in _slack_sections(card.request[1:])]
     if card.note and not brief:
         blocks.append({"type": "context", "elements": [_slack_text(card.note)]})
     facts = [f"{name}: {value}" for name, value in card.facts if not brief or name in ("For", "Reason")]
@@ -41,9 +42,8 @@ def slack(approval: Approval, link: str | None, *, buttons: bool, brief: bool = 
         elements = [_button("approve", "Approve once", approval.id) | {"style": "primary"}]
         if card.allow_for:
             elements.append(_button("allow", allowance_label(card.allow_for), f"{approval.id} {card.allow_for}"))
-        blocks.append(
-            {"type": "actions", "elements": [*elements, _button("deny", "Deny", approval.id) | {"style": "danger"}]}
-        )
+        elements.append(_button("deny", "Deny", approval.id) | {"style": "danger"})
+        blocks.append({"type": "actions", "block_id": buttons, "elements": elements})
     footer = [
         _slack_text(how_to_decide(approval) if card.pending and not (link or buttons) else f"Approval {approval.id}")
     ]
@@ -60,12 +60,12 @@ def slack(approval: Approval, link: str | None, *, buttons: bool, brief: bool = 
 
 
 def slack_webhook(approval: Approval, link: str | None, *, brief: bool) -> Payload:
-    return slack(approval, link, buttons=False, brief=brief)
+    return slack(approval, link, buttons=None, brief=brief)
 
 
 def mattermost(approval: Approval, link: str | None, *, brief: bool) -> Payload:
     text = _fenced(plain(card_of(approval), approval, link, brief=brief), link and f"[{_OPEN}]({link})")
-    return {"text": text, "props": {"unsafe_links": "true"}}
+    return {"text": text}  # without the prop `unsafe_links`, which would disable the link to the page too
 
 
 def google_chat(approval: Approval, link: str | None, *, brief: bool) -> Payload:
@@ -102,6 +102,17 @@ def _fenced(lines: list[str], link: str | None) -> str:
 
 def slack_escaped(text: str) -> str:
     return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def _slack_sections(lines: list[str]) -> list[str]:
+    """Split between lines only, so that each keeps its mark."""
+    sections: list[str] = []
+    for line in lines:
+        if sections and len(slack_escaped(f"{sections[-1]}\n{line}")) <= _SLACK_SECTION_CHARACTERS:
+            sections[-1] += f"\n{line}"
+        else:
+            sections.append(line)
+    return sections
 
 
 def _slack_text(text: str) -> Payload:

@@ -23,7 +23,7 @@ _TYPES: dict[str, type[Channel]] = {"slack": Slack, "webhook": Webhook, "discord
 class Post:
     def __init__(self, config: schema.Config, node: str, client: Client, read_secret: ReadSecret) -> None:
         self.channels = {
-            spec.title: _TYPES.get(spec.type, Incoming)(index, spec, client, read_secret)
+            spec.title: _TYPES.get(spec.type, Incoming)(index, config, client, read_secret)
             for index, spec in enumerate(config.notify)
         }
         self._node = node

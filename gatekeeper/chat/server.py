@@ -29,6 +29,19 @@ _HEADERS = {
 }
 
 
+class _Connection(web.RequestHandler):
+    def __init__(self, server: web.Server) -> None:
+        loop = asyncio.get_running_loop()
+        super().__init__(
+            server, loop=loop, access_log=None, logger=_quiet, auto_decompress=False, max_field_size=32 * limits.KIB
+        )
+        self.ended = asyncio.Event()
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        super().connection_lost(exc)
+        self.ended.set()
+
+
 class Server:
     """Each connection carries one request and has a deadline, so that idle ones cannot fill the listener."""
 
@@ -45,9 +58,7 @@ class Server:
         application = web.Application(client_max_size=limits.WEB_BODY_BYTES, middlewares=[self._guard])
         application.add_routes([web.post("/callbacks/{channel}", self._callback), *routes])
         application.on_response_prepare.append(self._add_headers)
-        self._runner = web.AppRunner(
-            application, access_log=None, logger=_quiet, auto_decompress=False, max_field_size=32 * limits.KIB
-        )
+        self._runner = web.AppRunner(application)
         await self._runner.setup()
         self._acceptor = Acceptor(listener, self._accepted)
 
@@ -63,10 +74,11 @@ class Server:
             async with asyncio.timeout(limits.WEB_SECONDS):
                 if server is None:
                     return
-                transport, _ = await loop.connect_accepted_socket(server, sock, ssl=await self._tls())
+                transport, connection = await loop.connect_accepted_socket(
+                    lambda: _Connection(server), sock, ssl=await self._tls()
+                )
                 try:
-                    while not transport.is_closing() or transport.get_write_buffer_size():
-                        await asyncio.sleep(0.25)
+                    await connection.ended.wait()
                 finally:
                     transport.abort()
 

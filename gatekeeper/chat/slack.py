@@ -6,7 +6,6 @@ import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cached_property
 from typing import Any, Literal
 from urllib.parse import parse_qs, urlsplit
 
@@ -15,7 +14,8 @@ import msgspec
 
 from gatekeeper.chat import layouts, signatures
 from gatekeeper.chat.channel import Channel, Decide, News
-from gatekeeper.chat.client import Undelivered, describe
+from gatekeeper.chat.client import Client, ReadSecret, Undelivered, describe
+from gatekeeper.config import schema
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc import messages
 from gatekeeper.policy.names import is_loopback
@@ -37,6 +37,7 @@ class _Named(msgspec.Struct):
 class _Action(msgspec.Struct):
     action_id: Literal["approve", "allow", "deny"]
     value: messages.Id
+    block_id: str = ""  # the name of the channel that posted the button
 
 
 class _Interaction(msgspec.Struct):
@@ -58,9 +59,21 @@ class _Refused(Undelivered):
         super().__init__(f"Slack answered {self.code}", channel_wide=self.code not in _ABOUT_ONE_MESSAGE)
 
 
+def _app_of(channel: schema.Channel) -> tuple[str | None, ...]:
+    return channel.type, channel.api_url, channel.signing_secret, channel.app_token
+
+
 class Slack(Channel):
+    """An app has one address or socket for all its clicks, so any of its channels takes those of the others."""
+
+    def __init__(self, index: int, config: schema.Config, client: Client, read_secret: ReadSecret) -> None:
+        super().__init__(index, config, client, read_secret)
+        self._same_app = [other.title for other in config.notify if _app_of(other) == _app_of(self.spec)]
+        self._clicks = Tasks()
+
     async def deliver(self, news: News) -> str:
-        payload = layouts.slack(news.approval, news.link, buttons=bool(self.spec.signing_secret or self.spec.app_token))
+        takes_clicks = self.spec.signing_secret or self.spec.app_token
+        payload = layouts.slack(news.approval, news.link, buttons=self.spec.title if takes_clicks else None)
         if news.handle is not None:
             channel, _, stamp = news.handle.partition(" ")
             content = {key: payload[key] for key in ("text", "blocks", "parse")}
@@ -84,7 +97,7 @@ class Slack(Channel):
 
     async def listen(self, decide: Decide) -> None:
         failures = 0
-        while self.spec.app_token is not None:
+        while self.spec.app_token is not None and self.spec.title == self._same_app[0]:
             began = time.monotonic()
             try:
                 await self._take_envelopes(decide)
@@ -115,20 +128,16 @@ class Slack(Channel):
                     with suppress(*_MALFORMED):
                         self._clicked(bytes(envelope.payload), decide)
 
-    @cached_property
-    def _clicks(self) -> Tasks:
-        return Tasks()
-
     def _clicked(self, payload: bytes, decide: Decide) -> None:
         interaction = msgspec.json.decode(payload, type=_Interaction)
         [action] = interaction.actions
         approval, _, seconds = action.value.partition(" ")
         allow_for = float(seconds) if action.action_id == "allow" else None
         decision = messages.Decision(approval, action.action_id != "deny", allow_for=allow_for)
+        channel = action.block_id if action.block_id in self._same_app else self.spec.title
         if len(self._clicks) < _CLICKS_AT_ONCE:
-            self._clicks.start(
-                self._decide(interaction, messages.Click(decision, interaction.user.id, self.spec.title), decide)
-            )
+            click = messages.Click(decision, interaction.user.id, channel)
+            self._clicks.start(self._decide(interaction, click, decide))
 
     async def _decide(self, interaction: _Interaction, click: messages.Click, decide: Decide) -> None:
         try:

@@ -16,6 +16,7 @@ from gatekeeper.control.store import Store
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc import messages
 from gatekeeper.ipc.channel import Peer
+from gatekeeper.ipc.wire import CallFailed
 from gatekeeper.linux.files import sealed_file
 
 _log = logging.getLogger(__name__)
@@ -35,6 +36,8 @@ class Courier:
         self._chat = chat
         self._failures = 0
         self._paused_until = 0.0
+        self._next_turn = 0.0
+        self._hurried = asyncio.Event()
 
     async def run(self) -> None:
         queued = self._outbox.queued[self._channel]
@@ -51,11 +54,16 @@ class Courier:
                     await asyncio.wait_for(queued.wait(), pause)
 
     def hurry(self) -> None:
+        """The daemon is stopping. Chat services put up with a short burst."""
+        self._hurried.set()
         self.idle.clear()
         self._outbox.queued[self._channel].set()
 
     async def _deliver_next(self) -> float | None:
         """How long to wait; None if the outbox is empty."""
+        if self._spec.type != "webhook" and (wait := self._next_turn - time.monotonic()) > 0:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._hurried.wait(), wait)
         async with self._store.transaction() as database:
             notice = await self._outbox.next_for(database, self._channel)
             if notice is None:
@@ -87,13 +95,16 @@ class Courier:
                     await database.execute(statement, (due, notice.channel, notice.daemon))
         if outcome.problem is None:
             self._failures = 0
-        await asyncio.sleep(0 if self._spec.type == "webhook" else _PACE_SECONDS)
+        self._next_turn = time.monotonic() + _PACE_SECONDS
         return 0
 
     async def _send(self, notice: Notice, approval: Approval, handle: str | None) -> messages.Delivery:
         content = sealed_file(msgspec.json.encode(approval))
         message = messages.Deliver(self._spec.title, notice.id, notice.state, notice.created, content, handle)
-        return await self._chat.call(message, messages.Delivery, limits.CALL_SECONDS + limits.SERVICE_SECONDS)
+        try:
+            return await self._chat.call(message, messages.Delivery, limits.CALL_SECONDS + limits.SERVICE_SECONDS)
+        except CallFailed as error:  # this message may be the cause, so it must not stay at the head of the queue
+            return messages.Delivery(problem=str(error))
 
     def _back_off(self, notice: Notice, outcome: messages.Delivery) -> float:
         tries = self._failures if outcome.channel_wide else notice.attempts

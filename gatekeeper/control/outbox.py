@@ -33,19 +33,17 @@ class Outbox:
         self.queued = {identity: asyncio.Event() for identity in self.channels}
 
     async def announce(self, database: aiosqlite.Connection, approval: Approval) -> None:
+        """To each channel that is for its sandbox and has not been told yet."""
         sandbox = approval.read_identity()
-        routed = [(approval.id, key) for key, channel in self.channels.items() if in_scope(channel, sandbox)]
-        await database.executemany("INSERT OR IGNORE INTO posts VALUES (?, ?, NULL)", routed)
-        await self.follow_up(database, approval)
+        for channel in [key for key, spec in self.channels.items() if in_scope(spec, sandbox)]:
+            added = await database.execute("INSERT OR IGNORE INTO posts VALUES (?, ?, NULL)", (approval.id, channel))
+            if added.rowcount:
+                await self._queue(database, approval, channel)
 
     async def follow_up(self, database: aiosqlite.Connection, approval: Approval) -> None:
-        for (channel,) in await database.execute_fetchall(
-            "SELECT channel FROM posts WHERE approval = ?", [approval.id]
-        ):
-            row = f"msg_{secrets.token_hex(12)}", approval.id, channel, approval.state, approval.daemon, time.time()
-            await database.execute("INSERT INTO outbox VALUES (NULL, ?, ?, ?, ?, ?, ?, 0, 0)", row)
-            if channel in self.queued:
-                self.queued[channel].set()
+        told = await database.execute_fetchall("SELECT channel FROM posts WHERE approval = ?", [approval.id])
+        for (channel,) in told:
+            await self._queue(database, approval, channel)
 
     async def next_for(self, database: aiosqlite.Connection, channel: str) -> Notice | None:
         """The one that is due first. A request that waits for a person goes ahead of news of others."""
@@ -56,3 +54,9 @@ class Outbox:
             (channel, self.daemon, time.time()),
         )
         return next((Notice(*row) for row in rows), None)
+
+    async def _queue(self, database: aiosqlite.Connection, approval: Approval, channel: str) -> None:
+        row = f"msg_{secrets.token_hex(12)}", approval.id, channel, approval.state, approval.daemon, time.time()
+        await database.execute("INSERT INTO outbox VALUES (NULL, ?, ?, ?, ?, ?, ?, 0, 0)", row)
+        if channel in self.queued:
+            self.queued[channel].set()

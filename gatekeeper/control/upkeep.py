@@ -6,6 +6,8 @@ import logging
 import time
 from collections.abc import Callable, Collection, Sequence
 
+import aiosqlite
+
 from gatekeeper.control.ledger import Ledger
 from gatekeeper.control.outbox import Outbox
 from gatekeeper.control.store import Store
@@ -47,11 +49,19 @@ class Upkeep:
                     continue
                 if sandbox in sandboxes:
                     await database.execute("UPDATE approvals SET daemon = ? WHERE sandbox = ?", (own, sandbox))
+                    await self._tell_new_channels(database, sandbox)
                 else:
                     await self._ledger.end(database, "cancelled", "sandbox = ?", sandbox)
                     await database.execute("DELETE FROM names WHERE sandbox = ?", [sandbox])
                 adopted = [(own, daemon, channel) for channel in self._outbox.channels]
                 await database.executemany("UPDATE outbox SET daemon = ? WHERE daemon = ? AND channel = ?", adopted)
+
+    async def _tell_new_channels(self, database: aiosqlite.Connection, sandbox: str) -> None:
+        """The restart may have been to add a channel, or to correct one."""
+        for approval in await self._ledger.select(database, "sandbox = ? AND state = 'pending' AND announced", sandbox):
+            if self._ledger.is_intact(approval):
+                await self._outbox.announce(database, approval)
+        await self._ledger.announce(database, sandbox)
 
     async def use_keys(self, keys: Sequence[bytes]) -> None:
         """Seal again with the new key, so that no approval depends on an old one."""

@@ -49,6 +49,7 @@ class People:
             raise NotAnApprover(f"{who} is not an approver for rule '{rule}'")
         allowed = self._rules[rule].self_approval if rule in self._rules else None
         if approving and not (self._config.self_approval if allowed is None else allowed):
-            person = self._config.people[who]  # the configuration lists approvers wherever it forbids this
-            if not {who, person.user, person.principal, person.sso}.isdisjoint((sandbox.user, sandbox.principal)):
+            person = self._config.people.get(who, schema.Person())
+            known_as = {name.casefold() for name in (who, person.user, person.principal, person.sso) if name}
+            if not known_as.isdisjoint((sandbox.user.casefold(), sandbox.principal.casefold())):
                 raise NotAnApprover(f"rule '{rule}' does not let {who} approve a request of their own sandbox")
