@@ -38,8 +38,8 @@ class Chat(Worker[Closable]):
             key: Renewing(partial(fetch_secret, self.supervisor, key, source))
             for key, source in config.sources().items()
         }
-        client = Client(self.policy, Roots(setup.roots.read_all().decode()), self._read_secret)
-        self._post = Post(config, setup.node, client, self._read_secret)
+        self._client = Client(self.policy, Roots(setup.roots.read_all().decode()), self._read_secret)
+        self._post = Post(config, setup.node, self._client, self._read_secret)
         for channel in self._post.channels.values():
             self._listening.start(channel.listen(self._decide))
         if config.web is not None and setup.listener is not None:

@@ -49,6 +49,17 @@ def status_of(approval: Approval) -> str:
     return "Task ended"
 
 
+def destination_of(subject: Subject) -> str:
+    secure = subject.url is None or subject.url.startswith("https:")
+    usual_port = subject.url is not None and subject.port == (443 if secure else 80)
+    return join_authority(subject.host, None if usual_port else subject.port) + ("" if secure else ", unencrypted")
+
+
+def target_of(url: str) -> str:
+    """The path and query, in ASCII: a letter that only looks like another matters there."""
+    return ("/" + "".join(url.split("/", 3)[3:])).encode("ascii", "backslashreplace").decode()
+
+
 def notable_headers(subject: Subject) -> list[tuple[str, str]]:
     """Those that not every client sends. A key of the agent's own is not for a whole channel to see."""
     secret = (*KEY_HEADERS, "cookie")
@@ -63,10 +74,7 @@ def card_of(approval: Approval, scale: float = 1) -> Card:
         return shortened(text, int(limit * scale))
 
     subject = approval.read_subject()
-    secure = subject.url is None or subject.url.startswith("https:")
-    usual_port = subject.url is not None and subject.port == (443 if secure else 80)
-    where = join_authority(subject.host, None if usual_port else subject.port)
-    method = excerpt(subject.method or "TCP connection", 20)
+    method, where = excerpt(subject.method or "TCP connection", 20), destination_of(subject)
     action = f"{method} to {where if subject.host_listed else defused(where)}"
     who = subject.principal if subject.principal == subject.user else f"{subject.principal} (as {subject.user})"
     labels = ", ".join(f"{key}={value}" for key, value in subject.labels.items())
@@ -82,7 +90,7 @@ def card_of(approval: Approval, scale: float = 1) -> Card:
     request, note = _request(subject, scale)
     return Card(
         unmarked(status_of(approval)),
-        action if secure else f"{action}, unencrypted",
+        action,
         request,
         note,
         [fact for fact in facts if fact[1]],
@@ -98,9 +106,8 @@ def allowance_label(seconds: float) -> str:
 def _request(subject: Subject, scale: float) -> tuple[list[str], str | None]:
     if subject.url is None:
         return [], "One connection, whatever it carries."
-    target = "/" + "".join(subject.url.split("/", 3)[3:])
     headers = notable_headers(subject)
-    lines = [excerpt(target.encode("ascii", "backslashreplace").decode(), int(300 * scale))]
+    lines = [excerpt(target_of(subject.url), int(300 * scale))]
     lines += [excerpt(f"{name}: {value}", int(80 * scale)) for name, value in headers[:_SHOWN_HEADERS]]
     notes = [f"{counted(len(headers) - _SHOWN_HEADERS, 'more header')}."] if len(headers) > _SHOWN_HEADERS else []
     if subject.body_bytes:

@@ -6,6 +6,7 @@ import socket
 import ssl
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -32,9 +33,8 @@ _HEADERS = {
 class _Connection(web.RequestHandler):
     def __init__(self, server: web.Server) -> None:
         loop = asyncio.get_running_loop()
-        super().__init__(
-            server, loop=loop, access_log=None, logger=_quiet, auto_decompress=False, max_field_size=32 * limits.KIB
-        )
+        options: dict[str, Any] = {"access_log": None, "logger": _quiet, "max_field_size": 32 * limits.KIB}
+        super().__init__(server, loop=loop, auto_decompress=False, **options)
         self.ended = asyncio.Event()
 
     def connection_lost(self, exc: BaseException | None) -> None:
@@ -74,9 +74,8 @@ class Server:
             async with asyncio.timeout(limits.WEB_SECONDS):
                 if server is None:
                     return
-                transport, connection = await loop.connect_accepted_socket(
-                    lambda: _Connection(server), sock, ssl=await self._tls()
-                )
+                connection = _Connection(server)
+                transport, _ = await loop.connect_accepted_socket(lambda: connection, sock, ssl=await self._tls())
                 try:
                     await connection.ended.wait()
                 finally:

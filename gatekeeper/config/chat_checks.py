@@ -82,7 +82,7 @@ def _check_web(web: schema.Web, config: schema.Config) -> Iterator[tuple[str, st
             yield key, "applies only with `page: sso`"
         elif not getattr(web, key) and web.page == "sso" and key != "sso_secret":
             yield "page", f"`page: sso` needs `{key}`"
-    if web.sso_secret is None and any(ip_network(text).is_loopback for text in web.sso_proxies):
+    if web.sso_secret is None and any(_has_loopback(text) for text in web.sso_proxies):
         yield "sso_proxies", "any process on this host can call from loopback, so give `sso_secret` too"
     if any(ip_network(text).prefixlen == 0 for text in web.sso_proxies):
         yield "sso_proxies", "this would let anyone name themselves; list the proxy's own addresses"
@@ -90,3 +90,8 @@ def _check_web(web: schema.Web, config: schema.Config) -> Iterator[tuple[str, st
         yield "page", f"nobody could sign in: give someone under `people` the key `{web.page}`"
     if web.url is None and web.page != "off" and not web.on_loopback:
         yield "listen", "give `url` too, the https address at which approvers reach the page"
+
+
+def _has_loopback(text: str) -> bool:
+    network = ip_network(text)
+    return network.overlaps(ip_network("127.0.0.0/8" if network.version == 4 else "::1"))

@@ -1,6 +1,9 @@
 """`gatekeeper notify test`, through a daemon and from a file."""
 
+import base64
 import json
+import select
+import socket
 
 import pytest
 
@@ -8,6 +11,8 @@ from gatekeeper.certificates import Authority, new_authority
 from gatekeeper.lab.web import server_context
 from tests.chat.setting import config
 from tests.lab.chat import SECRETS, SLACK, WEBHOOK
+from tests.lab.waiting import eventually
+from tests.lab.world import NAME_SERVER, SPARE
 
 APP = f"{SLACK}, channel: '#ops', app_token: env:SLACK_APP_TOKEN"
 
@@ -65,3 +70,29 @@ def test_a_failure_is_explained_without_its_secret(gatekeeper, chat, world):
         assert ("FAILED" in line, problem in line, "canary" in line) == (True, True, False), line
     assert (done.returncode, done.stderr) == (1, "")
     assert (world.cloud.connections, world.forge.connections, any(received)) == ([], [], False)
+
+
+def test_channels_go_through_the_corporate_proxy(serve, gatekeeper, chat, world):
+    asked, wanted = [], base64.b64encode(b"builds:canary-proxy")
+
+    def tunnel(client):
+        head = client.recv(4096)
+        asked.append(head.split()[1].decode())
+        if wanted not in head:
+            client.sendall(b"HTTP/1.1 407 canary\r\nContent-Length: 0\r\n\r\n")
+            return
+        address = (SPARE, 4443) if asked[-1].endswith(":4443") else (world.other.address, 443)
+        with socket.create_connection(address) as server:
+            client.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+            while data := (ready := select.select([client, server], [], [])[0][0]).recv(65536):
+                (server if ready is client else client).sendall(data)
+
+    world.tcp_server(tunnel, 3128)
+    proxy = f"{{url: 'http://{SPARE}:3128', username: builds, password: env:PROXY_PASSWORD}}"
+    text = config(APP) + f"upstream: {{nameservers: [{NAME_SERVER}], ca_files: [{world.root_file}], proxy: {proxy}}}"
+    done = gatekeeper("notify", "test", "-c", gatekeeper.config(text), env={"PROXY_PASSWORD": "wrong"})
+    assert (done.stdout, world.other.connections) == ("slack: FAILED: the corporate proxy answered 407\n", [])
+    serve(text, env={"PROXY_PASSWORD": "canary-proxy"})
+    assert gatekeeper("notify", "test").stdout == "slack: delivered\n"
+    eventually(lambda: chat.slack.sockets)
+    assert set(asked) == {"chat.other.test:443", "socket.other.test:4443"}

@@ -72,7 +72,8 @@ def test_a_message_that_is_refused_holds_up_no_other(serve, chat, world):
     held(box.request("POST", f"{URL}/long", body=b"&" * 400))
     eventually(lambda: "Slack answered invalid_blocks" in daemon.errors.read_text())
     held(box.get(f"{URL}/short"))
-    assert chat.slack.messages in ([], [chat.slack.showing("/deploy/short")])
+    delivered = chat.slack.showing("/deploy/short")
+    assert chat.slack.messages == [delivered]
 
 
 @pytest.mark.parametrize("victim", ["chat", "control", "all"])

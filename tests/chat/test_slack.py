@@ -120,7 +120,7 @@ def test_a_message_says_denied_allowed_and_task_ended(serve, slack, world):
 
 
 def test_a_message_says_expired_and_a_late_click_does_nothing(serve, slack, world):
-    daemon = serve(config(BY_CALLBACK) + "approvals: {request_ttl: 3s}\n")
+    daemon = serve(config(BY_CALLBACK) + "approvals: {request_ttl: 4s}\n")
     box = daemon.sandbox()
     approval = held(box.get(URL))
     asked = slack.showing("Approval needed")

@@ -9,7 +9,13 @@ from pathlib import Path
 import pytest
 
 import gatekeeper as package
+from gatekeeper.config.load import load
+from gatekeeper.ipc.messages import OpenSecret
 from gatekeeper.linux import syscalls
+from gatekeeper.sources.files import SecretUnavailable
+from gatekeeper.state import StateDir
+from gatekeeper.supervisor.daemon import Supervisor
+from tests.lab.chat import SECRETS, SLACK, Slack
 from tests.lab.daemon import TOKEN
 from tests.lab.processes import descendants, is_running, status_of
 from tests.lab.sandbox import Sandbox
@@ -39,6 +45,21 @@ def memory_holds(pid, wanted: bytes) -> bool:
 
 def capabilities(pid):
     return {int(value, 16) for name, value in status_of(pid).items() if name.startswith("Cap")}
+
+
+def open_files(pid) -> list[Path]:
+    opened = []
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            opened.append(descriptor.readlink())
+    return opened
+
+
+def sandbox_of(as_user, gatekeeper, *flags) -> Sandbox:
+    errors = gatekeeper.folder / "user.stderr"
+    with errors.open("w") as file:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": file}
+        return Sandbox(gatekeeper.start("run", *flags, "--", "sh", preexec_fn=as_user, **pipes), errors)
 
 
 def namespace(pid, kind):
@@ -72,11 +93,48 @@ def test_each_worker_holds_only_what_it_needs(serve, world):
     assert [role for role in WORKERS if memory_holds(pids[role], TOKEN.encode())] == ["broker"]
     assert [role for role in WORKERS if memory_holds(pids[role], grant_key)] == ["control"]
     assert not any(memory_holds(pids[role], ca_key) for role in ("proxy", "control"))
-    opened = []
-    for descriptor in Path(f"/proc/{pids['proxy']}/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            opened.append(descriptor.readlink())
+    opened = open_files(pids["proxy"])
     assert {path.name for path in opened if path.is_relative_to(daemon.state)} == {"audit.jsonl", "violations.jsonl"}
+
+
+@pytest.mark.parametrize("rootless", [False, True])
+def test_the_chat_process_is_confined_and_holds_only_its_own_secrets(serve, world, as_user, rootless):
+    slack = Slack(world)
+    channel = f"    notify: [{{{SLACK}, channel: ops}}]\n"
+    daemon = serve(CONFIG + channel, env=SECRETS, preexec_fn=as_user if rootless else None)
+    box, pids = sandbox_of(as_user if rootless else None, daemon), daemon.pids()
+    assert box.get("https://api.forge.test/").status == 200
+    assert box.get("https://deploy.forge.test/").status == 403
+    slack.showing("Approval needed")
+
+    chat = pids["chat"]
+    status, root = status_of(chat), Path(f"/proc/{chat}/root")
+    assert (capabilities(chat), status["NoNewPrivs"], status["Seccomp"]) == ({0}, "1", "2")
+    assert "0" not in f"{status['Uid']} {status['Gid']} {status['Groups']}".split()
+    assert rootless or status["Uid"] not in [status_of(pids[role])["Uid"] for role in WORKERS]
+    assert b"canary" not in Path(f"/proc/{chat}/environ").read_bytes()
+    assert not any((root / path).exists() for path in (daemon.state.relative_to("/"), "db", "proc"))
+    assert [path for path in open_files(chat) if path.is_relative_to(daemon.state)] == []
+
+    ca_key = (daemon.state / "keys/ca.pem").read_bytes().partition(b"PRIVATE KEY-----\n")[2].split()[1]
+    grant_key = bytes.fromhex((daemon.state / "keys/grant.key").read_text().partition(":")[2])
+    assert not any(memory_holds(chat, secret) for secret in (TOKEN.encode(), ca_key, grant_key))
+    token = SECRETS["SLACK_TOKEN"].encode()
+    assert [role for role in (*WORKERS, "chat") if memory_holds(pids[role], token)] == ["chat"]
+
+
+async def test_the_supervisor_opens_no_credential_for_chat(gatekeeper, monkeypatch):
+    monkeypatch.setenv("FORGE_TOKEN", TOKEN)
+    monkeypatch.setenv("SLACK_TOKEN", SECRETS["SLACK_TOKEN"])
+    config = load(gatekeeper.config(CONFIG + f"    notify: [{{{SLACK}, channel: ops}}]\n"))
+    supervisor = Supervisor(config, None, StateDir(gatekeeper.state), private=True)
+    keys = {"chat": ("notify", 0, "token"), "broker": ("credentials", "forge", "from")}
+    assert list(supervisor._handlers("chat")) == [OpenSecret]
+    for role, other in [("chat", "broker"), ("broker", "chat")]:
+        open_secret = supervisor._handlers(role)[OpenSecret]
+        assert b"canary" in (await open_secret(OpenSecret(keys[role]))).file.read_all()
+        with pytest.raises(SecretUnavailable):
+            await open_secret(OpenSecret(keys[other]))
 
 
 def test_a_missing_bubblewrap_is_named_with_its_cure(gatekeeper, tmp_path):
@@ -116,14 +174,11 @@ def test_a_user_who_may_not_make_namespaces_is_told_the_cure(gatekeeper, as_user
 
 
 @pytest.mark.parametrize("mode", ["private", "joined"])
-def test_everything_works_without_root(gatekeeper, world, as_user, tmp_path, mode):
+def test_everything_works_without_root(gatekeeper, world, as_user, mode):
     flags = ["-c", gatekeeper.config(CONFIG)] if mode == "private" else []
     if mode == "joined":
         gatekeeper.serve(CONFIG, preexec_fn=as_user)
-    errors = tmp_path / "user.stderr"
-    with errors.open("w") as file:
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": file}
-        box = Sandbox(gatekeeper.start("run", *flags, "--", "sh", preexec_fn=as_user, **pipes), errors)
+    box = sandbox_of(as_user, gatekeeper, *flags)
     assert (box.sh("id -u").stdout, status_of(box.pid)["CapEff"].strip("0")) == (f"{USER}\n", "")
     assert "canary" not in box.sh("cat /proc/[0-9]*/environ").stdout
     assert box.curl("https://docs.forge.test/").stdout == "hello from docs.forge.test\n"
