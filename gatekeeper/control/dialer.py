@@ -4,6 +4,7 @@ It checks the name against the policy itself, charges it, resolves it, vets ever
 to an address that it vetted. Whoever asks, proxy or broker, gets the same treatment.
 """
 
+import asyncio
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ from gatekeeper.control.chaining import CorporateProxy
 from gatekeeper.control.connecting import connection
 from gatekeeper.control.names import Names
 from gatekeeper.ipc import messages
-from gatekeeper.ipc.wire import UpstreamFailed
+from gatekeeper.ipc.wire import CallFailed, UpstreamFailed
 from gatekeeper.linux import netlink
 from gatekeeper.linux.files import Descriptor
 from gatekeeper.lookup import Lookups
@@ -44,17 +45,34 @@ class Dialer:
         self._lookups = lookups
         self._corporate = corporate
         self._permits: deque[tuple[str, int, float]] = deque(maxlen=limits.CONNECTIONS)
+        self._under_way: set[asyncio.Task[messages.Dialled]] = set()
+        self._closed = False
 
     def permit_once(self, host: str, port: int) -> None:
         """A grant was just spent. Until then, a host behind an `ask` is not even looked up."""
         self._permits.append((host, port, time.monotonic() + limits.CALL_SECONDS))
 
     async def dial(self, message: messages.Dial) -> messages.Dialled:
-        host, port = message.host, message.port
         rules = self._authorise(message)
-        if not is_address(host):
-            await self._names.admit(host)
+        if not is_address(message.host):
+            await self._names.admit(message.host)  # not to be cancelled: it writes to the database
+        if not self._closed:
+            attempt = asyncio.create_task(self._reach(message, rules))
+            self._under_way.add(attempt)
+            attempt.add_done_callback(self._under_way.discard)
+            await asyncio.wait([attempt])
+            if not attempt.cancelled():
+                return attempt.result()
+        raise CallFailed("the sandbox has ended")
 
+    def close(self) -> None:
+        """From now on no look-up begins, and nothing is connected to or recorded, for this sandbox."""
+        self._closed = True
+        for attempt in self._under_way:
+            attempt.cancel()
+
+    async def _reach(self, message: messages.Dial, rules: list[Rule]) -> messages.Dialled:
+        host, port = message.host, message.port
         if fixed := {rule.spec.connect_to for rule in rules if rule.spec.connect_to}:
             if len(fixed) > 1:
                 raise Refused(Verdict("deny", "the matching rules give different `connect_to`", message.rules))

@@ -1,0 +1,54 @@
+"""The dialer, with real look-ups and connections in the lab."""
+
+import asyncio
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+from gatekeeper.control.dialer import Dialer
+from gatekeeper.ipc import messages
+from gatekeeper.ipc.wire import CallFailed
+from gatekeeper.lookup import Lookups
+from tests.lab.world import NAME_SERVER, OPENED
+from tests.policy.judging import judge_of
+
+
+@pytest.mark.parametrize("closed", [False, True])
+async def test_closing_ends_a_dial_that_is_waiting_for_its_look_up_and_starts_no_other(world, monkeypatch, closed):
+    begun, proceed, resolve, recorded = threading.Event(), threading.Event(), world.dns.resolve, []
+
+    def held(*arguments):
+        begun.set()
+        proceed.wait(20)
+        return resolve(*arguments)
+
+    def dial(host):
+        return asyncio.create_task(dialer.dial(messages.Dial("box-1", host, 7000, ("raw",))))
+
+    monkeypatch.setattr(world.dns, "resolve", held)
+    accepted = world.tcp_server(lambda connection: connection.sendall(b"hello"), 7000)
+    world.dns.zone["late.forge.test"] = world.dns.zone["raw.forge.test"]
+    judge = judge_of(f"name: raw, hosts: ['*.forge.test'], ports: [7000], protocol: tcp, private: [{OPENED}]")
+    recorder = SimpleNamespace(event=lambda _, name: recorded.append(name))
+    lookups = Lookups([NAME_SERVER])
+    dialer = Dialer(judge, recorder, SimpleNamespace(admit=lambda _: asyncio.sleep(0)), lookups, None)
+
+    first = dial("raw.forge.test")
+    assert await asyncio.to_thread(begun.wait, 20)
+    if closed:
+        dialer.close()
+    second = dial("late.forge.test")
+    proceed.set()
+    outcomes = await asyncio.gather(first, second, return_exceptions=True)
+    assert (await lookups.find("raw.forge.test", 30, pytest.fail)).addresses  # the answer did come
+
+    if closed:
+        assert [type(outcome) for outcome in outcomes] == [CallFailed] * 2
+        assert (recorded, accepted, set(world.dns.asked)) == (["raw.forge.test"], [], {"raw.forge.test"})
+    else:
+        for outcome in outcomes:
+            with outcome.socket.into_socket() as sock:
+                sock.settimeout(20)
+                assert sock.recv(5) == b"hello"
+        assert (recorded, len(accepted)) == (["raw.forge.test", "late.forge.test"], 2)
