@@ -16,7 +16,7 @@ from gatekeeper.sources.files import SecretUnavailable, one_line
 _S3_SERVICES = ("s3", "s3-object-lambda", "s3-outposts", "s3express")
 _DIGEST_HEADER = b"x-amz-content-sha256"
 _HEADER_ONLY = re.compile(rb"[0-9a-f]{64}|UNSIGNED-PAYLOAD|STREAMING-UNSIGNED-PAYLOAD-TRAILER")
-_SCOPE = re.compile(r"Credential=[^/\s]*/[0-9]{8}/([a-z0-9-]{1,64})/([a-z0-9-]{1,64})/aws4_request")
+_SCOPE = re.compile(r"Credential=[^/\s]{0,256}/[0-9]{8}/([a-z0-9-]{1,64})/([a-z0-9-]{1,64})/aws4_request")
 _SIGNED = re.compile(rb"x-amzn?-.*|content-(type|md5|length|encoding)|range|if-.*")
 
 
