@@ -14,6 +14,10 @@ from gatekeeper.lanes.http1.heads import field_lines
 from gatekeeper.policy.model import Headers
 
 _INFLATABLE = ([b"gzip"], [b"x-gzip"], [b"deflate"])
+# These describe the compressed bytes. A client that checked them against the inflated ones would fail.
+_OF_COMPRESSED = re.compile(
+    rb"content-(encoding|length|md5)|((content|repr)-)?digest|x-amz-checksum-.*|x-goog-hash", re.IGNORECASE
+)
 _ENVELOPED = re.compile(rb"application/(grpc(-web)?(\+[\w.-]+)?|connect\+[\w.-]+) *(;.*)?", re.IGNORECASE)
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
@@ -31,7 +35,7 @@ def screen(scrubber: Scrubber, response: Response, body: Body) -> tuple[Response
         if codings not in _INFLATABLE:
             raise UpstreamFailed("the server's response has an encoding that cannot be checked for the credential")
         body = _Inflated(body)
-        headers = [field for field in headers if field[0].lower() not in (b"content-encoding", b"content-length")]
+        headers = [field for field in headers if not _OF_COMPRESSED.fullmatch(field[0])]
     kinds = (value for name, value in response.headers if name.lower() == b"content-type")
     if response.status == 200 and not body.done and any(map(_ENVELOPED.fullmatch, kinds)):
         headers = [field for field in headers if field[0].lower() != b"content-length"]

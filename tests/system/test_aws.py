@@ -1,9 +1,12 @@
 """Real boto3, holding only placeholders, against a server that verifies signatures."""
 
+import base64
+import gzip
 import hashlib
 import json
 import shlex
 import sys
+import zlib
 
 import pytest
 
@@ -80,6 +83,22 @@ client("lambda").get_function(FunctionName="arn:aws:lambda:eu-west-1:1:function:
     ]
     assert not any("placeholder" in f"{seen.target}{seen.headers}" for seen in world.forge.requests)
     assert "canary" not in box.sh("env").stdout
+
+
+def test_an_object_that_is_stored_compressed_does_not_fail_its_checksum(signing, world):
+    def store(name, content, headers):
+        checksum = {"x-amz-checksum-crc32": base64.b64encode(zlib.crc32(content).to_bytes(4)).decode()}
+        world.forge.routes[f"/b/{name}"] = lambda request: request.reply(content, 200, headers | checksum)
+
+    store("plain", b"content", {})
+    store("packed", gzip.compress(b"content"), {"Content-Encoding": "gzip"})
+    program = """
+for key in ("plain", "packed"):
+    found = client("s3").get_object(Bucket="b", Key=key)
+    print(found["Body"].read().decode(), "ChecksumCRC32" in found)
+"""
+    done = python(signing(STATIC), program)
+    assert done.stdout.splitlines() == ["content True", "content False"], done.stderr
 
 
 def test_a_client_that_does_not_sign_needs_a_region_and_a_service(gatekeeper, signing, aws, world):
