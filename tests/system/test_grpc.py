@@ -1,11 +1,15 @@
-"""grpcio at both ends, through each lane."""
+"""grpcio through each lane."""
 
+import gzip
 import json
 import sys
 import sysconfig
 import time
 
 import pytest
+from h2 import events
+from h2.config import H2Configuration
+from h2.connection import H2Connection
 
 from tests.lab.daemon import TOKEN
 from tests.lab.programs import running
@@ -73,11 +77,28 @@ print(json.dumps({
 }))
 """
 
+ECHO_CLIENT = """
+import queue, sys, grpc
+
+channel, outbox = grpc.secure_channel(sys.argv[1], grpc.ssl_channel_credentials()), queue.Queue()
+replies = channel.stream_stream("/test.Echo/Credential")(iter(outbox.get, None), timeout=30)
+for wish in (b"part, plain", b"part, compressed", b"all, plain", b"all, compressed"):
+    outbox.put(wish)
+    print(next(replies).decode())  # nothing more is sent until this has arrived whole
+outbox.put(None)
+print(replies.code().name)
+"""
+
 RULES = {
     "tunnelled": "{name: echo, hosts: [grpc.forge.test]}",
     "terminated": "{name: echo, hosts: [grpc.forge.test], when: '!request.path.endsWith(\"Admin\")'}",
     "brokered": "{name: echo, hosts: [grpc.forge.test], when: '!request.path.endsWith(\"Admin\")', credential: forge}",
 }
+
+
+def python_with_grpc():
+    packages = sysconfig.get_path("purelib")
+    return [f"--ro={sys.base_prefix}", f"--ro={packages}", f"--env=PYTHONPATH={packages}", "--", sys._base_executable]
 
 
 @pytest.mark.parametrize("lane", RULES)
@@ -90,11 +111,9 @@ def test_unary_and_two_way_calls_work_and_their_status_arrives(gatekeeper, world
     pem, log = tmp_path / "server.pem", tmp_path / "calls"
     pem.write_bytes(world.authority.issue(["grpc.forge.test"], time.time()))
     world.dns.zone["grpc.forge.test"] = [SPARE]
-    packages = sysconfig.get_path("purelib")
-    python = [f"--ro={sys.base_prefix}", f"--ro={packages}", f"--env=PYTHONPATH={packages}", "--", sys._base_executable]
 
     with running(world, 443, sys.executable, "-c", SERVER, f"{SPARE}:443", pem, log):
-        done = gatekeeper("run", "-c", config, *python, "-c", CLIENT, "grpc.forge.test")
+        done = gatekeeper("run", "-c", config, *python_with_grpc(), "-c", CLIENT, "grpc.forge.test")
 
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout) == {
@@ -108,3 +127,44 @@ def test_unary_and_two_way_calls_work_and_their_status_arrives(gatekeeper, world
     assert {record["kind"] for record in gatekeeper.crossings(decision="allow")} == {
         "tls" if lane == "tunnelled" else "http"
     }
+
+
+def envelope(payload, *, compressed=False):
+    payload = gzip.compress(payload) if compressed else payload
+    return bytes([compressed]) + len(payload).to_bytes(4) + payload
+
+
+def echo_credential(sock):
+    """Written by hand, so that it compresses although the broker does not offer to accept that."""
+    protocol = H2Connection(H2Configuration(client_side=False))
+    protocol.initiate_connection()
+    while data := sock.recv(1 << 16):
+        for event in protocol.receive_data(data):
+            match event:
+                case events.RequestReceived():
+                    secret = dict(event.headers)[b"authorization"].removeprefix(b"Bearer ")
+                    head = {":status": "200", "content-type": "application/grpc", "grpc-encoding": "gzip"}
+                    protocol.send_headers(event.stream_id, list(head.items()))
+                case events.DataReceived(data=wish) if wish:
+                    echo = secret if b"all" in wish else secret[:9]
+                    protocol.send_data(event.stream_id, envelope(echo, compressed=b"compressed" in wish))
+                case events.StreamEnded():
+                    protocol.send_headers(event.stream_id, [("grpc-status", "0")], end_stream=True)
+        sock.sendall(protocol.data_to_send())
+
+
+def test_an_echo_in_a_compressed_message_is_scrubbed_and_no_message_is_held_back(gatekeeper, world):
+    config = gatekeeper.config(f"""
+        credentials:
+          forge: {{from: env:FORGE_TOKEN, hosts: [grpc.forge.test]}}
+        rules: [{RULES["brokered"]}]
+    """)
+    tls = world.server_context()
+    tls.set_alpn_protocols(["h2"])
+    world.tcp_server(echo_credential, 443, tls=tls, name="grpc.forge.test")
+    done = gatekeeper("run", "-c", config, *python_with_grpc(), "-c", ECHO_CLIENT, "grpc.forge.test")
+
+    assert done.returncode == 0, done.stderr
+    masked, beginning = "*" * len(TOKEN), TOKEN[:9]
+    assert done.stdout.splitlines() == [beginning, beginning, masked, masked, "OK"]
+    assert [violation["kind"] for violation in gatekeeper.violations(credential="forge")] == ["scrub"]

@@ -57,6 +57,24 @@ def test_an_approval_covers_one_connection(serve, world):
     assert len(accepted) == 1
 
 
+def test_a_client_that_waits_for_a_banner_is_refused_without_a_raw_rule(serve, world):
+    raw, web = world.tcp_server(greet, 2525), world.tcp_server(greet, 2526)
+    daemon = serve("""
+        rules:
+          - {name: raw, hosts: [raw.forge.test], ports: [2525], protocol: tcp}
+          - {name: web, hosts: [raw.forge.test], ports: [2526]}
+    """)
+    box = daemon.sandbox()
+    with box.connect("raw.forge.test", 2526) as sock:
+        sock.settimeout(limits.HANDSHAKE_SECONDS - 1)  # it is not given as long as a client on a web port
+        with pytest.raises(ConnectionResetError):
+            sock.recv(100)
+    (violation,) = daemon.violations()
+    assert (violation["port"], violation["reason"]) == (2526, "the client sent nothing")
+    assert converse(box, "raw.forge.test", 2525) == b"220 ready\r\nQUIT"
+    assert (len(raw), web) == (1, [])
+
+
 def test_without_a_raw_rule_another_protocol_is_refused_with_a_reason(serve, world):
     accepted = world.tcp_server(greet, 2525)
     daemon = serve("rules: [{name: web, hosts: [raw.forge.test], ports: [2525]}]")
