@@ -4,22 +4,32 @@ A request arrives here without the keys that the sandbox put in it.
 """
 
 import base64
+import binascii
 import re
+from contextlib import suppress
 from typing import NamedTuple, Protocol
 from urllib.parse import quote
 
 from msgspec.structs import replace
 
+from gatekeeper.broker.scrubber import SHORTEST_DERIVED
 from gatekeeper.config import schema
 from gatekeeper.policy.model import Headers, Request
-from gatekeeper.policy.placeholders import basic_pair, pattern_for
+from gatekeeper.policy.placeholders import find_in_header, pattern_for
 
 # The response must stay readable, so that the secret can be scrubbed from it.
 _ENCODINGS = frozenset(
     {b"accept-encoding", b"connect-accept-encoding", b"grpc-accept-encoding", b"sec-websocket-extensions"}
 )
 _GIT_PATH = re.compile(r"(?!/api/|/repos/)/.+/(info/refs|git-upload-pack|git-receive-pack|info/lfs/.+)")
-_NEVER_SUBSTITUTED = frozenset({b"content-length", b"location", b"origin", b"range", b"referer", b"user-agent"})
+# No key belongs in these, and servers log them, or take them apart and quote the pieces.
+_NEVER_SUBSTITUTED = re.compile(
+    rb"(.*-)?accept(-.*)?|(access-control|content|if|x-forwarded)-.*|forwarded|location|origin|range|referer"
+    rb"|sec-websocket-(extensions|key|version)|user-agent|x-(correlation|request)-id"
+)
+_SCHEME = re.compile(rb"[A-Za-z-]+ +(?=\S+$)")
+_PAIR = re.compile(rb"[ -~]*:[ -~]*")
+_FILLER_PASSWORDS = (b"api_token", b"x-oauth-basic")  # what some services want beside a key that is the user name
 
 
 class Injected(NamedTuple):
@@ -39,9 +49,24 @@ def with_headers(request: Request, added: Headers) -> Request:
     return replace(request, headers=[*kept, (b"Accept-Encoding", b"identity"), *added])
 
 
+def _key_in(pair: bytes) -> bytes:
+    """The half of `user:password` that is the secret."""
+    user, _, password = pair.partition(b":")
+    return user if user and (len(password) <= 1 or password in _FILLER_PASSWORDS) else password
+
+
+def _with_inner_keys(secret: bytes) -> tuple[bytes, ...]:
+    """A secret may be stored as `Scheme KEY`, or as a pair in base64. A server would echo only the key."""
+    inner = [secret[scheme.end() :] if (scheme := _SCHEME.match(secret)) else secret]
+    with suppress(binascii.Error):
+        if _PAIR.fullmatch(pair := base64.b64decode(inner[0], validate=True)):
+            inner.append(_key_in(pair))
+    return secret, *(key for key in inner if key != secret and len(key) >= SHORTEST_DERIVED)
+
+
 class Header:
     def __init__(self, secret: bytes, name: bytes = b"Authorization", prefix: bytes = b"Bearer ") -> None:
-        self.secrets: tuple[bytes, ...] = (secret,)
+        self.secrets = _with_inner_keys(secret)
         self._field = name, prefix + secret
 
     def apply(self, request: Request, body_digest: str | None) -> Injected:
@@ -52,7 +77,8 @@ class Basic:
     def __init__(self, secret: bytes, username: str | None, name: bytes = b"Authorization") -> None:
         pair = secret if username is None else username.encode() + b":" + secret
         user, _, password = pair.partition(b":")
-        self.secrets: tuple[bytes, ...] = (secret, password) if password not in (b"", secret) else (secret,)
+        key = _key_in(pair) if username is None else secret
+        self.secrets: tuple[bytes, ...] = (secret, key) if key not in (b"", secret) else (secret,)
         self._name = name
         self._token = base64.b64encode(user + b":" + password)
 
@@ -75,21 +101,24 @@ class Substitution:
     """The secret goes where the client put the placeholder, or else as a bearer token."""
 
     def __init__(self, secret: bytes, placeholder: str) -> None:
-        self.secrets: tuple[bytes, ...] = (secret,)
+        self.secrets = _with_inner_keys(secret)
         self._pattern = pattern_for([placeholder.encode()])
+        # The sandbox chooses the header, so it can choose one whose value the server folds and quotes.
+        self._folded = {secret.lower(), secret.upper()} - {secret} if len(secret) >= SHORTEST_DERIVED else set()
 
     def apply(self, request: Request, body_digest: str | None) -> Injected:
         headers, derived, placed = [], [], False
         for name, value in request.headers:
-            pair = basic_pair(value)
-            if name.lower() not in _NEVER_SUBSTITUTED and (match := self._pattern.search(pair or value)):
+            match = find_in_header(self._pattern, value)
+            if match and not _NEVER_SUBSTITUTED.fullmatch(name.lower().replace(b"_", b"-")):
+                encoded = match.string != value
                 value, placed = match.string[: match.start()] + self.secrets[0] + match.string[match.end() :], True
-                if pair:
+                if encoded:
                     derived.append(base64.b64encode(value))
                     value = b"Basic " + derived[-1]
             headers.append((name, value))
         fallback = [] if placed else [(b"Authorization", b"Bearer " + self.secrets[0])]
-        return Injected(with_headers(replace(request, headers=headers), fallback), tuple(derived))
+        return Injected(with_headers(replace(request, headers=headers), fallback), (*derived, *self._folded))
 
 
 class InstallationToken:

@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Sequence
 from urllib.parse import quote, quote_plus
 
-_SHORTEST_DERIVED = 8  # a shorter fragment of base64 would match by chance
+SHORTEST_DERIVED = 8  # anything shorter that is made from a secret would match by chance
 _ESCAPE = re.compile(rb"%[0-9A-F]{2}")
 
 
@@ -20,6 +20,7 @@ def spellings(secret: bytes) -> tuple[bytes, ...]:
     found = {quote(secret).encode(), quote(secret, safe="").encode(), quote_plus(secret).encode()}
     found.add(quote(secret, safe="!*'()").encode())  # JavaScript's encodeURIComponent
     found.add(quote_plus(secret, safe="*").replace("~", "%7E").encode())  # its URLSearchParams, and Java
+    found.add(quote(quote(secret, safe="")).encode())  # in a URL that is a parameter of another
     found.add(b"".join(b"%%%02X" % byte for byte in secret))
     found |= {_ESCAPE.sub(lambda escape: escape[0].lower(), spelling) for spelling in found}
 
@@ -35,7 +36,7 @@ def spellings(secret: bytes) -> tuple[bytes, ...]:
         # Only the characters that the secret alone decides, wherever it stands in the encoded text.
         encoded = base64.b64encode(bytes(offset) + secret)[(offset * 8 + 5) // 6 : (offset + len(secret)) * 8 // 6]
         found |= {encoded, encoded.translate(bytes.maketrans(b"+/", b"-_"))}
-    derived = {spelling for spelling in found if len(spelling) >= _SHORTEST_DERIVED}
+    derived = {spelling for spelling in found if len(spelling) >= SHORTEST_DERIVED}
     return tuple(sorted(derived | {secret}, key=len, reverse=True))
 
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from gatekeeper.config import schema
 from gatekeeper.policy.model import Request
-from gatekeeper.policy.placeholders import basic_pair
+from gatekeeper.policy.placeholders import find_in_header
 
 KEY_HEADERS = (
     *("authorization", "api-key", "apikey", "x-api-key", "x-api-token", "x-auth-token", "x-auth-key"),
@@ -45,7 +45,7 @@ class OwnKeys:
             (name, value)
             for name, value in request.headers
             if name.lower().replace(b"_", b"-") not in self._headers
-            or (sparing is not None and sparing.search(basic_pair(value) or value))
+            or (sparing is not None and find_in_header(sparing, value))
         ]
         path, _, query = request.target.partition("?")
         pairs = query.split("&") if query else []

@@ -20,6 +20,7 @@ ECHOES = {
     "percent, every byte": "".join(f"%{byte:02x}" for byte in SECRET.encode()),
     "percent, encodeURIComponent": "tok%2Fen%2BA%3Db%20%22c%22%3C%26%3E~!*'(%C3%A9)%3F%3E%3E%3Ez",
     "percent, URLSearchParams": "tok%2Fen%2BA%3Db+%22c%22%3C%26%3E%7E%21*%27%28%C3%A9%29%3F%3E%3E%3Ez",
+    "percent, twice": quote_plus(quote(SECRET, safe="")),
     "json, ASCII": json.dumps(SECRET)[1:-1],
     "json, UTF-8": json.dumps(SECRET, ensure_ascii=False)[1:-1],
     "json, PHP": json.dumps(SECRET)[1:-1].replace("/", "\\/"),

@@ -330,3 +330,30 @@ def test_an_encoded_echo_is_scrubbed(serve, world):
     assert [len(line) for line in lines] == [len(echo) for echo in echoes]
     assert all("*" * len(secret) in line for line in lines), lines
     assert authorizations(world.forge) == [[f"Bearer {secret}"]]
+
+
+KEY = "canary-Inner0123"
+
+
+@pytest.mark.parametrize(
+    ("settings", "stored", "innocent"),
+    [
+        ("type: basic", f"{KEY}:", "a:b"),
+        ("type: basic", f"{KEY}:X", "X marks"),
+        ("type: basic", f"{KEY}:x-oauth-basic", "x-oauth-basic"),
+        ("type: basic", f"robot@corp.test:{KEY}", "robot@corp.test"),
+        ("type: header, header: Authorization", f"Token {KEY}", "Token"),
+        ("type: header, header: Authorization", "Basic " + base64.b64encode(f"robot:{KEY}".encode()).decode(), "robot"),
+    ],
+    ids=["no password", "a letter for a password", "a filler", "a real password", "a scheme", "an encoded pair"],
+)
+def test_the_key_within_a_secret_is_scrubbed_and_the_rest_is_not(serve, world, settings, stored, innocent):
+    daemon = serve(CONFIG.replace("env: FORGE_TOKEN", settings), env={"FORGE_TOKEN": stored})
+    box = daemon.sandbox()
+    world.forge.routes["/innocent"] = lambda request: request.reply(innocent.encode())
+    world.forge.routes["/echo"] = lambda request: request.reply(f"'{KEY}' has expired".encode())
+    assert box.get(f"{API}/innocent").body.decode() == innocent
+    assert box.get(f"{API}/echo").body.decode() == f"'{'*' * len(KEY)}' has expired"
+    assert [violation["path"] for violation in daemon.violations()] == ["/echo"]
+    sent = "Basic " + base64.b64encode(stored.encode()).decode() if settings == "type: basic" else stored
+    assert authorizations(world.forge) == [[sent]] * 2

@@ -23,6 +23,11 @@ def test_the_secret_goes_wherever_the_client_put_the_placeholder(gatekeeper, wor
         ('-H "x-api-key: $FORGE_TOKEN" -H "Authorization: Bearer own"', {"x-api-key": TOKEN}),
         ('-H "X-Unheard-Of: v=1, k=$FORGE_TOKEN"', {"X-Unheard-Of": f"v=1, k={TOKEN}"}),
         ('-u "me:$FORGE_TOKEN"', {"Authorization": basic}),
+        ('-H "Authorization: Basic $FORGE_TOKEN"', {"Authorization": f"Basic {TOKEN}"}),
+        ('-H "Accept-Encoding: $FORGE_TOKEN"', {"Authorization": f"Bearer {TOKEN}"}),
+        ('-H "Content-Type: a/b; charset=$FORGE_TOKEN"', {"Authorization": f"Bearer {TOKEN}"}),
+        ('-H "Access-Control-Request-Headers: $FORGE_TOKEN"', {"Authorization": f"Bearer {TOKEN}"}),
+        ('-H "User_Agent: $FORGE_TOKEN"', {"Authorization": f"Bearer {TOKEN}"}),
         ('-H "Authorization: Bearer own" -A "$FORGE_TOKEN" -d "$FORGE_TOKEN"', {"Authorization": f"Bearer {TOKEN}"}),
     ]:
         world.forge.routes["/"] = lambda request: (request.read_body(), request.reply(str(request.headers).encode()))
@@ -33,6 +38,23 @@ def test_the_secret_goes_wherever_the_client_put_the_placeholder(gatekeeper, wor
         assert TOKEN.encode() not in seen.body
         assert ("****" in echoed, TOKEN in echoed, basic in echoed) == (True, False, False)
     assert TOKEN not in box.sh("cat /proc/[0-9]*/environ /proc/[0-9]*/cmdline").stdout
+
+
+def test_a_header_that_the_server_quotes_in_another_case_is_scrubbed(gatekeeper, world, trusting):
+    secret = "canary-MixedCase0123"
+    flags = "--secret", "FORGE_TOKEN@api.forge.test", "--private", OPENED
+    box = gatekeeper.sandbox(*flags, env=trusting | {"FORGE_TOKEN": secret})
+
+    def quote_mode(request):
+        mode = request.headers["X-Mode"]
+        request.reply(f"{mode.lower()} {mode.upper()}".encode())
+
+    world.forge.routes["/"] = quote_mode
+    assert box.sh('curl -sS -H "X-Mode: Fast" https://api.forge.test/').stdout == "fast FAST"
+    assert (
+        box.sh('curl -sS -H "X-Mode: $FORGE_TOKEN" https://api.forge.test/').stdout.split() == ["*" * len(secret)] * 2
+    )
+    assert [seen.headers["X-Mode"] for seen in world.forge.requests] == ["Fast", secret]
 
 
 def test_only_the_named_hosts_and_ports_are_opened(gatekeeper, world, trusting):
