@@ -232,6 +232,11 @@ class Stream(asyncio.Protocol):
         self._closed = True
         self._transport.abort()
 
+    def abort_if_reset(self) -> None:
+        """For a peer that has ended its sending side: nothing is read from it, so a reset goes unnoticed."""
+        if self._pending_error():
+            self.abort()
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
 

@@ -20,6 +20,7 @@ from gatekeeper.policy.bucket import Bucket
 from gatekeeper.policy.model import Headers, Scheme, Verdict, refusal
 from gatekeeper.tasks import Tasks
 
+_RESET_SECONDS = 0.005  # for a frame to leave; over loopback, a reset comes back as it does
 _TOO_MANY_STREAMS = refusal(
     f"the sandbox already has {limits.HTTP2_SANDBOX_STREAMS} HTTP/2 streams open", "Send fewer at once."
 )
@@ -114,6 +115,8 @@ class _Server:
                 # A client that has only closed its sending side still gets replies. One that has closed
                 # both answers a frame with a reset.
                 self._connection.nudge()
+                await asyncio.sleep(_RESET_SECONDS)
+                self._stream.abort_if_reset()
                 await self._tasks.wait()
             await asyncio.sleep(0)
         except ProtocolBroken as error:
