@@ -63,17 +63,20 @@ def test_each_word_arrives_before_the_next_is_sent(bench, world, sdk, lane):
 
     world.forge.routes |= {path: stream, "/received": acknowledge}
     variable = f"{sdk.upper()}_API_KEY"
-    config = CONFIG.replace("from: env:FORGE_TOKEN,", f"from: env:FORGE_TOKEN, env: {variable}, {settings},")
-    sandbox = bench(*python_mounts(CLIENTS), config=config)
+    if lane == "brokered":
+        config = CONFIG.replace("from: env:FORGE_TOKEN,", f"from: env:FORGE_TOKEN, env: {variable}, {settings},")
+        sandbox = bench(*python_mounts(CLIENTS), config=config)
+    else:  # a placeholder would be refused at a host that its credential does not list
+        sandbox = bench(*python_mounts(CLIENTS), f"--env={variable}=the-agents-own")
 
     assert sandbox.succeeds(f"{CLIENTS}/bin/python /programs/chat.py {sdk} {url(lane, '')}").stdout.split() == WORDS
     assert in_step == [True] * len(WORDS)
-    placeholder = sandbox.succeeds(f"printenv {variable}").stdout.strip()
-    assert placeholder != TOKEN
+    held = sandbox.succeeds(f"printenv {variable}").stdout.strip()
+    assert held != TOKEN
     (call,) = [seen for seen in world.forge.requests if seen.target == path]
     keys = [(name, value.removeprefix("Bearer ")) for name in KEY_HEADERS for value in call.headers.get_all(name, [])]
     if lane == "brokered":
         assert keys == [(header, TOKEN)]
     else:
-        assert [key for _, key in keys] == [placeholder]
+        assert [key for _, key in keys] == [held]
     sandbox.assert_went_by(lane)

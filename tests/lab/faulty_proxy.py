@@ -153,9 +153,9 @@ class Attempts:
 class FaultyProxy(real.Proxy):
     def __init__(self, link):
         super().__init__(link)
-        internal.answer = self._attempt
+        internal.Pages.answer = lambda pages, request, _: self._attempt(request, pages._judge)
 
-    async def _attempt(self, request, judge, *_):
+    async def _attempt(self, request, judge):
         name, _, arguments = request.target[1:].partition("?")
         attempt = getattr(Attempts(self, judge.sandbox.id), name)
         try:

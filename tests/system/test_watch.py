@@ -16,12 +16,17 @@ CONFIG = """
 URL = "https://api.forge.test"
 
 
+def interruptible():
+    """A test run in the background inherits SIGINT as ignored."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def test_watch_follows_every_change(serve):
     daemon = serve(CONFIG)
     box = daemon.sandbox()
     daemon.command("approvals", "deny", held(box.get(f"{URL}/old")))
     waiting = held(box.get(f"{URL}/waiting"))
-    watch = daemon.start("approvals", "watch", "--json", stdout=subprocess.PIPE)
+    watch = daemon.start("approvals", "watch", "--json", stdout=subprocess.PIPE, preexec_fn=interruptible)
 
     def news():
         line = json.loads(watch.stdout.readline())
