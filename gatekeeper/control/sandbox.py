@@ -46,6 +46,7 @@ class ControlledSandbox:
         return answer
 
     async def close(self) -> None:
+        self.dialer.close()
         try:
             await self.approvals.cancel()
             await self.names.forget()

@@ -108,6 +108,10 @@ def _protections(mount: Mount, provisions: Provisions) -> Iterator[str]:
         for step in (Path(name), *Path(name).parents):
             if step.is_symlink() and step.parent.resolve().is_relative_to(mount.source):
                 raise UsageError(f"the sandbox could replace the link {step}: use {Path(name).resolve()} instead")
+    for path in hidden if mount.writable else ():
+        # A mask is lost when the file is replaced. The sandbox could then put a link to any file in its place.
+        if path.is_relative_to(mount.source) and not path.is_dir():
+            raise UsageError(f"the sandbox could replace the secret in {path}. Move it out of {mount.source}.")
     inside = [path for path in {*hidden, *fixed} if path.is_relative_to(mount.source) and path.exists()]
     inside = [path for path in inside if not any(parent in hidden for parent in path.parents)]
     # A mount point cannot be renamed, so neither can the folders that lead to these paths.

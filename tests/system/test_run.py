@@ -223,30 +223,33 @@ def test_under_sudo_a_killed_run_leaves_no_process(gatekeeper):
     eventually(lambda: not any(map(is_running, started)))
 
 
-def test_state_secrets_and_rules_inside_the_workspace_are_out_of_reach(gatekeeper, world, tmp_path):
+def test_state_secrets_and_rules_inside_a_mount_are_out_of_reach(gatekeeper, world, tmp_path, tmp_path_factory):
+    token = tmp_path_factory.mktemp("secrets") / "token"
+    token.write_text(TOKEN)
     (tmp_path / "private").mkdir()
-    (tmp_path / "private/token").write_text(TOKEN)
-    config = gatekeeper.config(CONFIG.replace("env:FORGE_TOKEN", "file:private/token"))
+    config = gatekeeper.config(CONFIG.replace("env:FORGE_TOKEN", f"file:{token}"))
+    config = config.rename(tmp_path / "private/rules.yaml")
     rules = config.read_text()
-    box = gatekeeper.sandbox("-c", config, "--workspace", tmp_path, "--ro", f"{tmp_path}:/again")
+    mounts = "--workspace", tmp_path, "--ro", f"{tmp_path}:/again", "--ro", f"{token.parent}:/secrets"
+    box = gatekeeper.sandbox("-c", config, *mounts)
 
-    assert box.sh(f"grep -rl -e {TOKEN} -e 'PRIVATE KEY' -e rules: . /again").stdout.split() == [
-        f"./{config.name}",
-        f"/again/{config.name}",
+    assert box.sh(f"grep -rl -e {TOKEN} -e 'PRIVATE KEY' -e rules: . /again /secrets").stdout.split() == [
+        "./private/rules.yaml",
+        "/again/private/rules.yaml",
     ]
     assert box.sh("find state /again/state -mindepth 1").stdout == ""
     for change in (
-        f"echo >>{config.name}",
-        f"rm {config.name}",
-        f"touch new && mv new {config.name}",
+        "echo >>private/rules.yaml",
+        "rm private/rules.yaml",
+        "touch new && mv new private/rules.yaml",
         "touch state/new",
         "mv state moved",
         "mv private moved",
-        "rm private/token",
+        "rm /secrets/token",
     ):
         assert box.sh(change).status != 0, change
     assert box.sh("touch private/new && mv new renamed").status == 0
-    assert (config.read_text(), (tmp_path / "private/token").read_text()) == (rules, TOKEN)
+    assert (config.read_text(), token.read_text()) == (rules, TOKEN)
     assert box.get("https://api.forge.test/").status == 200
     assert world.forge.requests[0].headers["Authorization"] == f"Bearer {TOKEN}"
 

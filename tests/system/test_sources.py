@@ -28,13 +28,15 @@ def sent(world):
     return [request.headers["Authorization"] for request in world.forge.requests]
 
 
-def test_a_systemd_credential_is_used_and_hidden_from_a_workspace(serve, world, tmp_path):
+def test_a_systemd_credential_is_used_and_kept_from_a_sandbox(serve, world, tmp_path):
     folder = tmp_path / "workspace/credentials"
     folder.mkdir(parents=True)
     (folder / "forge").write_text("canary-from-systemd\n")
     (folder / "note").write_text("visible")
     daemon = serve(config("from: systemd:forge"), env={"CREDENTIALS_DIRECTORY": str(folder)})
-    box = daemon.sandbox("--workspace", folder.parent)
+    refused = daemon.command("run", "--workspace", folder.parent, "--", "echo", "ran")
+    assert (refused.returncode, refused.stdout, "could replace the secret" in refused.stderr) == (2, "", True)
+    box = daemon.sandbox("--ro", f"{folder.parent}:/workspace")
     assert box.get(API).status == 200
     assert sent(world) == ["Bearer canary-from-systemd"]
     assert box.sh("cat credentials/*").stdout == "visible"

@@ -199,3 +199,17 @@ def test_a_request_cancelled_during_its_dial_is_recorded_as_the_dial_turns_out(
     else:
         assert (record["severity"], server.connections) == ("critical", [])
     assert not server.requests
+
+
+def test_a_dial_ends_with_its_sandbox(serve, world, slow_lookup):
+    begun, proceed = slow_lookup
+    daemon = serve("rules: [{name: docs, hosts: [docs.forge.test]}]")
+    gone, staying = daemon.sandbox(), daemon.sandbox()
+    with gone.connect("docs.forge.test", 80) as sock:
+        sock.sendall(b"GET / HTTP/1.1\r\nHost: docs.forge.test\r\n\r\n")
+        assert begun.wait(20)
+    gone.end()
+    eventually(lambda: daemon.records(kind="end"))
+    proceed.set()
+    assert staying.get("https://docs.forge.test/").status == 200
+    assert world.forge.connections == [443]
