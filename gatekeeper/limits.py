@@ -51,6 +51,7 @@ REFUSAL_RECORDS_PER_SECOND = 100
 CACHED_CERTIFICATES = 1024
 CACHED_LOOKUPS = 8192
 CACHED_SITES = 1024
+NARROWED_TOKENS = 1024  # for each GitHub App whose repositories come from labels
 SECRET_BYTES = 16 * KIB
 SERVICE_REPLY_BYTES = 1 * MIB  # from Vault or a token endpoint
 REMEMBERED_SECRETS = 3  # for each credential, so that one just replaced is still scrubbed

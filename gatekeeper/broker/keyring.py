@@ -1,8 +1,10 @@
 """The secrets themselves, and the tokens made from them."""
 
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
+
+from msgspec.structs import replace
 
 from gatekeeper import limits
 from gatekeeper.broker import sigv4, tokens
@@ -14,6 +16,7 @@ from gatekeeper.config import schema
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc.channel import Channel
 from gatekeeper.ipc.wire import UpstreamFailed
+from gatekeeper.policy.binding import repositories_for
 from gatekeeper.sources.files import one_line
 from gatekeeper.sources.renewing import Lease, Renewing
 from gatekeeper.sources.supervised import fetch_secret
@@ -37,6 +40,23 @@ class Credential:
         self._aws_keys = Renewing(self._read_aws_keys)
         self._recent: dict[tuple[bytes, ...], tuple[bytes, ...]] = {}
         self._spellings: tuple[bytes, ...] = ()
+        self._narrowed: dict[tuple[str, ...] | None, Credential] = {}
+
+    def for_sandbox(self, labels: Mapping[str, str]) -> "Credential":
+        """Sandboxes share a token only if their labels narrow it to the same repositories."""
+        repositories = repositories_for(self.spec, labels)
+        if repositories == self.spec.repositories:
+            return self
+        narrowed = self._narrowed.pop(repositories, None)
+        if narrowed is None:
+            narrowed = Credential(
+                self._name, replace(self.spec, repositories=repositories), self._fetches, self._services
+            )
+            narrowed._source = self._source
+        self._narrowed[repositories] = narrowed
+        if len(self._narrowed) > limits.NARROWED_TOKENS:
+            del self._narrowed[next(iter(self._narrowed))]
+        return narrowed
 
     async def injection(self, placeholder: str, scope: sigv4.Scope | None) -> Injection:
         """Raises UpstreamFailed, so that the request gets a 502 and is not sent bare."""

@@ -35,7 +35,7 @@ class BrokerRelay(Relay):
             return
         if name is None:
             raise Refused(refusal("the request reached the broker, but no rule gives it a credential"))
-        credential = self._keyring.credentials[name]
+        credential = self._keyring.credentials[name].for_sandbox(self.judge.sandbox.labels)
         scope = sigv4.scope_of(request, credential.spec) if credential.spec.type == "aws_sigv4" else None
         reported = False
 

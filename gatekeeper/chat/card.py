@@ -49,6 +49,10 @@ def status_of(approval: Approval) -> str:
     return "Task ended"
 
 
+def verb_of(subject: Subject) -> str:
+    return "git push" if subject.body_kind == "push" else subject.method or "TCP connection"
+
+
 def destination_of(subject: Subject) -> str:
     secure = subject.url is None or subject.url.startswith("https:")
     usual_port = subject.url is not None and subject.port == (443 if secure else 80)
@@ -74,7 +78,7 @@ def card_of(approval: Approval, scale: float = 1) -> Card:
         return shortened(text, int(limit * scale))
 
     subject = approval.read_subject()
-    method, where = excerpt(subject.method or "TCP connection", 20), destination_of(subject)
+    method, where = excerpt(verb_of(subject), 20), destination_of(subject)
     action = f"{method} to {where if subject.host_listed else defused(where)}"
     who = subject.principal if subject.principal == subject.user else f"{subject.principal} (as {subject.user})"
     labels = ", ".join(f"{key}={value}" for key, value in subject.labels.items())
@@ -116,9 +120,11 @@ def _request(subject: Subject, scale: float) -> tuple[list[str], str | None]:
         shown = "\n".join(whole[: int(500 * scale)].split("\n")[:_BODY_LINES])
         lines += ["", *shown.split("\n")]
         is_cut = subject.body_cut or len(text) > 1000 or shown != whole
-        notes.append(
-            f"The body is cut here: it has {subject.body_bytes:,} bytes." if is_cut else "That is the whole body."
-        )
+        if subject.body_kind == "push":
+            notes.append("The list of updates is cut here." if is_cut else "Those are all the updates.")
+        else:
+            size = f"it has {subject.body_bytes:,} bytes"
+            notes.append(f"The body is cut here: {size}." if is_cut else "That is the whole body.")
     # Every line of the sandbox's is marked, so that none can pass for one of gatekeeper's.
     return [f"| {line}".rstrip() for line in lines], " ".join(notes) or None
 

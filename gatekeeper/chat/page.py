@@ -10,7 +10,7 @@ import jinja2
 from aiohttp import web
 
 from gatekeeper.approval import Approval, timestamp
-from gatekeeper.chat.card import destination_of, notable_headers, status_of, target_of
+from gatekeeper.chat.card import destination_of, notable_headers, status_of, target_of, verb_of
 from gatekeeper.chat.channel import Decide
 from gatekeeper.chat.sign_in import COOKIE, SESSION_SECONDS, SignIn, TooManyTries
 from gatekeeper.config import schema, values
@@ -44,7 +44,7 @@ class Page:
             lstrip_blocks=True,
         )
         self._templates.globals.update(prefix=self._prefix, node=node, can_sign_out=self._uses_passwords)
-        self._templates.filters.update(status=status_of, destination=destination_of, target=target_of)
+        self._templates.filters.update(status=status_of, verb=verb_of, destination=destination_of, target=target_of)
         self._templates.filters.update(span=span, time=_time, notable=notable_headers, ascii=_ascii)
 
     def routes(self) -> list[web.RouteDef]:

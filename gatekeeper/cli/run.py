@@ -1,13 +1,13 @@
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import click
 
 from gatekeeper.cli.options import checked, config_option, state_option
-from gatekeeper.config import schema, values
+from gatekeeper.config import sandbox_schema, values
 from gatekeeper.errors import GatekeeperError, UsageError
 from gatekeeper.ipc.client import NoDaemon
 from gatekeeper.ipc.messages import Claims
@@ -41,6 +41,16 @@ class RunFailed(GatekeeperError):
 @click.option("--env", multiple=True, metavar="K[=V]", help="Set a variable, or pass on the caller's.")
 @click.option("--label", multiple=True, metavar="K=V", help="Label the sandbox, for rules and records.")
 @click.option("--principal", metavar="NAME", help="On whose behalf it runs. Default: the user, also under sudo.")
+@click.option("--memory", metavar="SIZE", help="Limit its memory, as in 512M.")
+@click.option("--pids", metavar="N", help="Limit its processes and threads.")
+@click.option("--cpus", metavar="N", help="Limit its CPU time, as in 0.5 or 2.")
+@click.option(
+    "--cgroup-parent",
+    metavar="DIR",
+    envvar="GATEKEEPER_CGROUP_PARENT",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="A cgroup v2 folder, delegated to you, in which to apply the limits.",
+)
 @click.option("--timeout", metavar="TIME", help="End the command after this long, as in 10m; exit 124.")
 @state_option
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
@@ -57,6 +67,10 @@ def run(
     env: Sequence[str],
     label: Sequence[str],
     principal: str | None,
+    memory: str | None,
+    pids: str | None,
+    cpus: str | None,
+    cgroup_parent: Path | None,
     timeout: str | None,
     state: StateDir,
     command: tuple[str, ...],
@@ -73,12 +87,13 @@ def run(
         account=Account.of_caller(),
         mounts=(*mounts, *map(Mount.read_only, ro)),
         environment=_environment(env),
-        timeout=None if timeout is None else checked("--timeout", values.duration, timeout),
+        bounds=_bounds(memory=memory, pids=pids, cpus=cpus, timeout=timeout),
+        cgroup_parent=cgroup_parent,
         published=_published(publish),
     )
     config = None
     if config_file or allow or preset or secret or private or host_port:
-        from gatekeeper.config import flags, load  # a joined run need not wait for this import
+        from gatekeeper.config import flags, load, schema  # a joined run need not wait for this import
 
         config = load.load(config_file) if config_file else schema.Config()
         config = flags.with_flags(config, allow, private, host_port, secret, preset)
@@ -99,6 +114,16 @@ def run(
         raise RunFailed(str(error)) from None
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _bounds(**given: str | None) -> dict[str, float]:
+    converters: dict[str, Callable[[str], float]] = {
+        "memory": sandbox_schema.memory_bound,
+        "pids": sandbox_schema.pids_bound,
+        "cpus": sandbox_schema.cpus_bound,
+        "timeout": sandbox_schema.time_bound,
+    }
+    return {name: checked(f"--{name}", converters[name], text) for name, text in given.items() if text is not None}
 
 
 def _published(settings: Sequence[str]) -> dict[int, int]:

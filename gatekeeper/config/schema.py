@@ -7,10 +7,12 @@ import base64
 import hashlib
 from typing import Annotated, Literal, NamedTuple
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, field
 
 from gatekeeper import limits
 from gatekeeper.config import rule_values, values
+from gatekeeper.config.sandbox_schema import Sandbox as Sandbox
+from gatekeeper.config.section import Section as Section
 from gatekeeper.policy.model import Decision, Severity
 from gatekeeper.policy.names import is_loopback, split_authority
 from gatekeeper.policy.patterns import canonical_pattern, canonical_range
@@ -68,10 +70,6 @@ class Source(NamedTuple):
         return self.text.partition(":")[0]
 
 
-class Section(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    pass
-
-
 class Proxy(Section, frozen=True):
     url: Annotated[str, values.proxy_url]
     username: Text | None = None
@@ -98,10 +96,6 @@ class Dns(Section, frozen=True):
     max_bits_per_character: Annotated[float, Meta(gt=0, le=8)] | None = None
     budget_bits: Count = 16384
     refill_bits_per_hour: Count = 8192
-
-
-class Sandbox(Section, frozen=True):
-    proxy_port: Annotated[int, values.port_or_off] = 3128
 
 
 class Approvals(Section, frozen=True):

@@ -5,7 +5,7 @@ import re
 import shlex
 from urllib.parse import urlsplit
 
-from gatekeeper.policy.conditions import Condition
+from gatekeeper.policy.globs import LABEL
 from gatekeeper.policy.names import LOCALHOST, BadName, is_address, is_loopback, join_authority, split_authority
 
 _IDENTIFIER = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:/-]{0,127}")
@@ -109,7 +109,7 @@ def slug(text: str) -> str:
 
 
 def repository(text: str) -> str:
-    if not re.fullmatch(r"(?:[A-Za-z0-9_.-]+/)?[A-Za-z0-9_.-]{1,100}", text):
+    if not re.fullmatch(r"(?:[A-Za-z0-9_.-]+/)?[A-Za-z0-9_.-]{1,100}", LABEL.sub("x", text)):
         raise ValueError(f"'{text}' is not a repository such as acme/widgets")
     return text
 
@@ -213,6 +213,8 @@ def pool(text: str) -> str:
 
 
 def condition(text: str) -> str:
+    from gatekeeper.policy.conditions import Condition  # slow to import, and a joined run has no need of it
+
     Condition(text)
     return text
 

@@ -36,8 +36,11 @@ class Upkeep:
         own = self._ledger.daemon
         async with self._store.transaction() as database:
             if own.startswith("serve-") and not begin.running:  # so it knows every sandbox that there is
-                statement = "DELETE FROM names WHERE created < ? AND sandbox NOT IN (SELECT value FROM json_each(?))"
-                await database.execute(statement, (begin.as_of, json.dumps(list(sandboxes))))
+                for table in ("names", "budgets"):
+                    gone = "created < ? AND sandbox NOT IN (SELECT value FROM json_each(?))"
+                    await database.execute(
+                        f"DELETE FROM {table} WHERE {gone}", (begin.as_of, json.dumps(list(sandboxes)))
+                    )
             rows = await database.execute_fetchall(
                 "SELECT daemon, sandbox FROM approvals WHERE state IN ('pending', 'approved') AND created < :then"
                 " UNION SELECT daemon, '' FROM outbox WHERE created < :then",

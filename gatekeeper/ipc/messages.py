@@ -5,7 +5,9 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from gatekeeper.approval import BodyKind, State
+from gatekeeper.config.sandbox_schema import Sandbox
 from gatekeeper.ipc.wire import Message
+from gatekeeper.launcher.launch import Launch
 from gatekeeper.linux.files import Descriptor
 from gatekeeper.policy.model import Decision as Outcome
 from gatekeeper.policy.model import Identity, Request, Scheme, Severity, Verdict
@@ -93,6 +95,7 @@ class Provisions(Message, frozen=True):
     hidden_paths: list[str]
     read_only_paths: list[str]
     code_paths: list[str]  # what the daemon's `exec:` sources may run
+    defaults: Sandbox
     warning: str | None = None
 
 
@@ -100,10 +103,7 @@ class Attach(Message, frozen=True):
     claims: Claims
     namespace: Descriptor
     process: Descriptor  # a pidfd; the sandbox is released when that process ends
-    command: list[str]
-    mounts: list[str]
-    limits: dict[str, float]
-    published: dict[int, int]  # from a port on the host to one in the sandbox
+    launch: Launch
     user: str = ""
 
 

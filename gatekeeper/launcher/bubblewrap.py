@@ -13,6 +13,8 @@ from gatekeeper import limits
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc.messages import Provisions
 from gatekeeper.launcher import environment, filesystem, trust_stores
+from gatekeeper.launcher.bounds import Bounds
+from gatekeeper.launcher.notices import tell
 from gatekeeper.launcher.spec import Spec
 from gatekeeper.linux import namespaces, seccomp, syscalls
 from gatekeeper.linux.files import Descriptor, sealed_file
@@ -46,12 +48,12 @@ def check_requirements() -> None:
 class Sandbox:
     """`terminal` is a pseudo-terminal for the command to control, in place of the caller's."""
 
-    def __init__(self, spec: Spec, provisions: Provisions, terminal: int | None) -> None:
+    def __init__(self, spec: Spec, provisions: Provisions, bounds: Bounds, terminal: int | None) -> None:
         self._shim, far = socket.socketpair()
         self._shim.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         self._status: int | None = None
         with far:
-            self._pid = _spawn(spec, provisions, terminal, far.fileno())
+            self._pid = _spawn(spec, provisions, bounds, terminal, far.fileno())
         self.process = Descriptor(os.pidfd_open(self._pid))
 
     def wait_until_ready(self) -> Descriptor:
@@ -62,7 +64,7 @@ class Sandbox:
         except OSError:
             data = b""
         if not data:
-            raise GatekeeperError("bubblewrap could not make the sandbox; its own message says why")
+            raise GatekeeperError("the sandbox could not be made; the message above says why")
         # The kernel reports the sender's pid as this process sees it.
         self._command_pid: int = struct.unpack("iII", ancillary[0][2])[0]
         self.command = Descriptor(os.pidfd_open(self._command_pid))
@@ -88,7 +90,7 @@ class Sandbox:
         return self._status
 
 
-def _spawn(spec: Spec, provisions: Provisions, terminal: int | None, shim_socket: int) -> int:
+def _spawn(spec: Spec, provisions: Provisions, bounds: Bounds, terminal: int | None, shim_socket: int) -> int:
     files = _files(spec, provisions)
     program = seccomp.sandbox_program(as_root=spec.account.is_hosts_root)
     passed = [sealed_file(data) for data in (*(file.content for file in files), program)]
@@ -97,7 +99,9 @@ def _spawn(spec: Spec, provisions: Provisions, terminal: int | None, shim_socket
 
     options = ["--unshare-net", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"]
     options += ["--hostname", environment.HOSTNAME, "--die-with-parent", "--seccomp", str(filter_number)]
-    options += filesystem.arguments(spec.mounts, dict(zip(files, file_numbers, strict=True)), provisions)
+    options += filesystem.arguments(
+        [*bounds.mounts(), *spec.mounts], dict(zip(files, file_numbers, strict=True)), provisions
+    )
     for name, value in environment.variables(spec, provisions.placeholders).items():
         options += ["--setenv", name, value]
     privilege_options, wrappers = _privilege(spec)
@@ -129,14 +133,20 @@ def _spawn(spec: Spec, provisions: Provisions, terminal: int | None, shim_socket
     # Copied clear of the numbers being assigned, so that no step overwrites a later one's source.
     copies = {n: Descriptor(fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, numbers.stop)) for n, fd in wiring.items()}
     _close_inherited_on_exec()
-    return os.posix_spawn(
-        bwrap,
-        argv,
-        {},
-        file_actions=[(os.POSIX_SPAWN_DUP2, copy.fileno(), number) for number, copy in copies.items()],
-        setsid=True,
-        setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # which Python ignores
-    )
+    if pid := os.fork():
+        return pid
+    try:
+        os.setsid()
+        bounds.enter()
+        for number, copy in copies.items():
+            os.dup2(copy.fileno(), number)
+        for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(ignored_by_python, signal.SIG_DFL)
+        os.execve(bwrap, argv, {})
+    except (OSError, GatekeeperError) as error:
+        tell(f"cannot start the sandbox: {error}")
+    finally:
+        os._exit(125)
 
 
 def _files(spec: Spec, provisions: Provisions) -> list[filesystem.File]:

@@ -7,6 +7,8 @@ from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc import messages
 from gatekeeper.ipc.client import Client
 from gatekeeper.ipc.wire import CallFailed, Done, Packet
+from gatekeeper.launcher.bounds import Bounds
+from gatekeeper.launcher.launch import Launch
 from gatekeeper.launcher.notices import Notices, tell
 from gatekeeper.launcher.spec import Spec
 from gatekeeper.linux.files import Descriptor
@@ -33,14 +35,14 @@ class Link:
             tell(provisions.warning)
         return provisions
 
-    def attach(self, spec: Spec, namespace: Descriptor, process: Descriptor) -> str:
+    def attach(self, spec: Spec, bounds: Bounds, namespace: Descriptor, process: Descriptor) -> str:
         """Gives the sandbox's id."""
         command = [clipped(_valid(word), _WORD_CHARACTERS) for word in spec.command[:_COMMAND_WORDS]]
         if len(spec.command) > _COMMAND_WORDS:
             command.append(f"[{len(spec.command) - _COMMAND_WORDS} more arguments]")
         mounts = [_valid(str(mount)) for mount in spec.mounts]
-        bounds = {} if spec.timeout is None else {"timeout": spec.timeout}
-        request = messages.Attach(spec.claims, namespace, process, command, mounts, bounds, spec.published)
+        launch = Launch(command, mounts, bounds.enforced, bounds.unenforced, spec.published)
+        request = messages.Attach(spec.claims, namespace, process, launch)
         self._sandbox = self._client.call(request, messages.Attached).sandbox
         self._client.call(messages.Watch(self._sandbox), Done)
         return self._sandbox

@@ -1,6 +1,5 @@
 """The life of one sandboxed command."""
 
-import math
 import os
 import select
 import signal
@@ -8,6 +7,7 @@ import time
 from contextlib import nullcontext
 from pathlib import Path
 
+from gatekeeper.launcher.bounds import Bounds, bounded
 from gatekeeper.launcher.bubblewrap import Sandbox
 from gatekeeper.launcher.link import Link
 from gatekeeper.launcher.notices import Notices, tell
@@ -15,6 +15,7 @@ from gatekeeper.launcher.publishing import published
 from gatekeeper.launcher.spec import Spec
 from gatekeeper.launcher.terminal import Terminal, caller_has_terminal
 from gatekeeper.state import StateDir
+from gatekeeper.text import span
 
 TIMED_OUT = 124
 _RECONNECT_SECONDS = 1.0
@@ -36,28 +37,41 @@ def run(spec: Spec, socket: Path, state: StateDir) -> int:
     terminal = Terminal(spec.account) if caller_has_terminal() else None
     notices = Notices(state, deferred=terminal is not None)
     link = Link(socket, notices)
-    sandbox = Sandbox(spec, link.prepare(spec), terminal.slave if terminal else None)
+    provisions = link.prepare(spec)
+    with bounded(spec, provisions.defaults) as bounds:
+        sandbox = Sandbox(spec, provisions, bounds, terminal.slave if terminal else None)
+        status = _see_through(sandbox, spec, bounds, link, terminal, socket)
+        notices.finish()
+        if bounds.ran_out_of_memory():
+            tell(f"a process was killed at the memory limit of {bounds.enforced['memory'] / 2**20:g}M")
+    if status is None:
+        tell(f"the command was ended at its time limit of {span(bounds.enforced['timeout'])}")
+    return TIMED_OUT if status is None else status
+
+
+def _see_through(
+    sandbox: Sandbox, spec: Spec, bounds: Bounds, link: Link, terminal: Terminal | None, socket: Path
+) -> int | None:
+    """None if its time ran out."""
     status = None
     try:
         namespace = sandbox.wait_until_ready()
-        sandbox_id = link.attach(spec, namespace.copy(), sandbox.command.copy())
+        sandbox_id = link.attach(spec, bounds, namespace.copy(), sandbox.command.copy())
         with (
             published(spec.published, namespace, sandbox_id, socket),
             terminal.relaying() if terminal else nullcontext(),
         ):
             signals = _catch_signals()
+            deadline = bounds.start_clock(sandbox.process)
             sandbox.release()
-            in_time = _supervise(sandbox, link, terminal, signals, spec.timeout)
+            in_time = _supervise(sandbox, link, terminal, signals, deadline)
         status = sandbox.stop() if in_time else TIMED_OUT
     finally:
         sandbox.stop()
         while terminal and terminal.show_output():
             pass
         link.detach(status)
-    notices.finish()
-    if not in_time:
-        tell(f"the command was ended at its time limit of {spec.timeout:g} seconds")
-    return status
+    return status if in_time else None
 
 
 def _catch_signals() -> int:
@@ -70,9 +84,8 @@ def _catch_signals() -> int:
     return reader
 
 
-def _supervise(sandbox: Sandbox, link: Link, terminal: Terminal | None, signals: int, timeout: float | None) -> bool:
+def _supervise(sandbox: Sandbox, link: Link, terminal: Terminal | None, signals: int, deadline: float) -> bool:
     """Until the command ends. False if its time ran out first."""
-    deadline = time.monotonic() + (timeout or math.inf)
     while time.monotonic() < deadline:
         watched = [sandbox.process.fileno(), signals, *([] if link.lost else [link.fileno()])]
         poll = select.poll()
@@ -85,7 +98,7 @@ def _supervise(sandbox: Sandbox, link: Link, terminal: Terminal | None, signals:
         if sandbox.process.fileno() in ready:
             while terminal and terminal.show_output():
                 pass
-            return True
+            return time.monotonic() < deadline
         if signals in ready:
             for number in os.read(signals, 64):
                 _pass_on(number, sandbox, terminal)

@@ -65,5 +65,6 @@ class Spec:
     account: Account
     mounts: tuple[Mount, ...]
     environment: dict[str, str]
-    timeout: float | None
+    bounds: dict[str, float]  # those given as flags
+    cgroup_parent: Path | None
     published: dict[int, int]  # from a port on the host to one in the sandbox

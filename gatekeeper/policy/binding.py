@@ -3,11 +3,19 @@
 from collections.abc import Mapping
 from functools import cached_property
 
-from gatekeeper.config import schema
+from gatekeeper.config import schema, values
+from gatekeeper.policy.globs import filled
 from gatekeeper.policy.model import Request, Verdict, refusal
 from gatekeeper.policy.names import join_authority
 from gatekeeper.policy.own_keys import OwnKeys
 from gatekeeper.policy.placeholders import Placeholders, pattern_for
+
+
+def repositories_for(credential: schema.Credential, labels: Mapping[str, str]) -> tuple[str, ...] | None:
+    """Those that a GitHub App's token is narrowed to for a sandbox. Raises ValueError."""
+    return credential.repositories and tuple(
+        values.repository(filled(name, labels)) for name in credential.repositories
+    )
 
 
 class Binding:
@@ -21,12 +29,19 @@ class Binding:
         bound: set[str],
         named: set[str],
         placeholders: Placeholders,
+        labels: Mapping[str, str],
     ) -> None:
         self._host = host
         self._port = port
         self._credentials = credentials
         self._bound = bound
         self._brokered = {name: credentials[name] for name in bound & named & credentials.keys()}
+        self._unfit = {}
+        for name, spec in self._brokered.items():
+            try:
+                repositories_for(spec, labels)
+            except ValueError as error:
+                self._unfit[name] = str(error)
         self._placeholders = placeholders
         self._foreign = placeholders.foreign_to(bound)
         self._substituted = {
@@ -39,6 +54,8 @@ class Binding:
         """Why a credential must not be used here, whatever a rule says."""
         if name not in self._credentials:
             return refusal(f"credential '{name}' is not for this sandbox's user and labels")
+        if name in self._unfit:
+            return refusal(f"credential '{name}' failed: {self._unfit[name]}", "Start the sandbox with that --label.")
         if name not in self._bound or self._port not in self._credentials[name].ports:
             return refusal(
                 f"credential '{name}' is not bound to {join_authority(self._host, self._port)}",

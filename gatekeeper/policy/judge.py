@@ -209,7 +209,7 @@ class Judge:
                     barred, unlisted = None, barred
         bound = {name for name, _ in self.policy.credential_index.find(host)} if is_canonical(host) else set()
         named = {rule.spec.credential for rule, _ in found if rule.spec.credential}
-        binding = Binding(host, port, self.credentials, bound, named, self.placeholders)
+        binding = Binding(host, port, self.credentials, bound, named, self.placeholders, self.sandbox.labels)
         return Site(self.sandbox, host, port, rules, barred, binding, self._catch_all(rules, port, unlisted), unlisted)
 
     def _catch_all(self, rules: list[Rule], port: int, unlisted: Verdict | None) -> Rule | None:

@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import asdict
 
 from gatekeeper import __version__, trust
 from gatekeeper.config.schema import Config
@@ -202,23 +203,18 @@ class Supervisor:
             hidden,
             inputs,
             self._secrets.code_paths(),
+            self._policy.config.sandbox,
             self._policy.announcement(),
         )
 
     async def _attach(self, message: messages.Attach) -> messages.Attached:
         identity = launches.identify(secrets.token_hex(8), message.user, message.claims)
         judge = Judge(self._policy, identity)
-        launches.check_published(message.published.values(), judge)
+        launches.check_published(message.launch.published.values(), judge)
         listeners, cookie = await attach(message.namespace, judge)
-        command = launches.recordable_command(message.command, self._policy.config)
-        Recorder(self._journal, identity).event(
-            "start",
-            command=command,
-            mounts=message.mounts,
-            limits=message.limits,
-            published=message.published,
-            mode="observe" if self._policy.announcement() else "enforce",
-        )
+        command = launches.recordable_command(message.launch.command, self._policy.config)
+        mode = "observe" if self._policy.announcement() else "enforce"
+        Recorder(self._journal, identity).event("start", **asdict(message.launch) | {"command": command, "mode": mode})
         if self._roster is not None:
             self._roster.add(identity, message.process, message.namespace, cookie)
         await self._admit(identity, listeners, message.process)

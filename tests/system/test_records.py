@@ -60,10 +60,10 @@ def test_a_crossing_says_who_what_and_why_and_then_how_it_went(daemon, world, tm
     box.end()
 
     [start], [end] = daemon.records(kind="start"), daemon.records(kind="end")
-    assert (start["command"], start["mounts"], start["limits"]) == (
+    assert (start["command"], start["mounts"], start["limits"]["timeout"]) == (
         ["sh"],
         [f"{tmp_path}/data:/data:ro"],
-        {"timeout": 600},
+        600,
     )
     assert (end["sandbox"], end["exit_status"]) == (start["sandbox"], 0)
     policy = json.loads(daemon.command("status", "--json").stdout)["policy"]

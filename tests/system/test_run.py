@@ -79,7 +79,7 @@ def test_only_system_folders_and_deliberate_mounts_are_seen(gatekeeper, tmp_path
 
     assert box.sh(f"pwd; cat file {tmp_path}/data/file /opt/one").stdout == "/workspace\nprojectdatadata"
     assert box.sh(f"ls {tmp_path}").stdout == "data\n"
-    assert box.sh("ls -d /etc/passwd /etc/shadow /root /run /sys /var/lib").stdout == "/etc/passwd\n"
+    assert box.sh("ls -d /etc/passwd /etc/shadow /root /run /sys/class /var/lib").stdout == "/etc/passwd\n"
     assert box.sh("echo made >new && touch /tmp/new ~/new").status == 0
     assert (tmp_path / "project/new").read_text() == "made\n"
     assert "Read-only" in box.sh(f"echo changed >{tmp_path}/data/file").stderr

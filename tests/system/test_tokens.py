@@ -187,3 +187,13 @@ def test_an_app_that_cannot_get_a_token_says_why(gatekeeper, app, world, tmp_pat
     assert world.forge.connections == []
     box = gatekeeper.sandbox("-c", gatekeeper.config(config(f"from: env:KEY, {APP}")), env=spelt_out)
     assert (box.get(API).status, app) == (200, [{}])
+
+
+def test_a_label_narrows_an_app_token_to_each_task(serve, app, world):
+    daemon = serve(config(f"from: file:app.pem, {APP}, repositories: ['${{labels.repo}}']"))
+    for flags in ([], ["--label", "repo=acme/*"], ["--label", "repo=a/b/c"]):
+        assert daemon.sandbox(*flags).get(API).status == 403
+    assert (app, world.forge.connections) == ([], [])
+    for name in ("widgets", "gears", "widgets"):
+        assert daemon.sandbox("--label", f"repo=acme/{name}").get(API).status == 200
+    assert app == [{"repositories": ["widgets"]}, {"repositories": ["gears"]}]

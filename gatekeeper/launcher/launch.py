@@ -1,0 +1,11 @@
+"""What a launcher says of its sandbox. Each field goes into the `start` record under its own name."""
+
+from msgspec import Struct
+
+
+class Launch(Struct, frozen=True):
+    command: list[str] = []
+    mounts: list[str] = []
+    limits: dict[str, float] = {}
+    unenforced: list[str] = []  # default limits that this host could not apply
+    published: dict[int, int] = {}  # from a port on the host to one in the sandbox
