@@ -5,8 +5,9 @@ from datetime import UTC, datetime, timedelta
 from ipaddress import ip_address
 
 from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from gatekeeper import limits
@@ -32,14 +33,35 @@ def new_authority(name: str = "gatekeeper") -> bytes:
 
 class Authority:
     def __init__(self, pem: bytes) -> None:
-        """Raises ValueError unless the PEM holds a certificate and its elliptic-curve key."""
-        self._certificate = x509.load_pem_x509_certificate(pem)
-        key = serialization.load_pem_private_key(pem, password=None)
-        if not isinstance(key, ec.EllipticCurvePrivateKey) or key.public_key() != self._certificate.public_key():
-            raise ValueError("the key does not belong to the certificate")
-        self._key = key
-        self.pem = self._certificate.public_bytes(serialization.Encoding.PEM)
-        self.expires = self._certificate.not_valid_after_utc
+        """From a CA's certificate, any that lie above it, and its key. Raises ValueError."""
+        try:
+            chain, key = x509.load_pem_x509_certificates(pem), serialization.load_pem_private_key(pem, password=None)
+        except (ValueError, TypeError, UnsupportedAlgorithm):
+            raise ValueError("it needs a certificate and its unencrypted key, both in PEM form") from None
+        if (
+            not isinstance(key, ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey)
+            or key.public_key() != chain[0].public_key()
+        ):
+            raise ValueError("the key must be an elliptic-curve or RSA key, and that of the first certificate")
+        self._certificate, self._key = chain[0], key
+        self.pem = b"".join(certificate.public_bytes(serialization.Encoding.PEM) for certificate in chain)
+        try:  # a CA made elsewhere may have derived its identifier in another way
+            identifier = chain[0].extensions.get_extension_for_class(x509.SubjectKeyIdentifier).value
+        except x509.ExtensionNotFound:
+            identifier = x509.SubjectKeyIdentifier.from_public_key(key.public_key())
+        self._identifier = x509.AuthorityKeyIdentifier.from_issuer_subject_key_identifier(identifier)
+
+    def check(self, now: float) -> None:
+        """Raises ValueError if strict clients, such as Python 3.13, would not accept what it signs."""
+        certificate = self._certificate
+        if not certificate.not_valid_before_utc.timestamp() <= now < certificate.not_valid_after_utc.timestamp():
+            raise ValueError("it has expired, or is not valid yet")
+        found = {type(extension.value): extension for extension in certificate.extensions}
+        constraints, usage = found.get(x509.BasicConstraints), found.get(x509.KeyUsage)
+        if not (constraints and constraints.critical and constraints.value.ca and usage and usage.value.key_cert_sign):
+            raise ValueError("it needs basicConstraints=critical,CA:TRUE and keyUsage=keyCertSign")
+        if x509.SubjectKeyIdentifier not in found:
+            raise ValueError("it needs a subjectKeyIdentifier")
 
     def issue(self, hosts: list[str], now: float) -> bytes:
         """A server's certificate, the CA's certificate and the server's own new key, as PEM."""
@@ -47,14 +69,13 @@ class Authority:
         names = [x509.IPAddress(ip_address(host)) if is_address(host) else x509.DNSName(host) for host in hosts]
         subject = _subject(hosts[0] if len(hosts[0]) <= _MAX_COMMON_NAME else "gatekeeper")
         start, lifetime = datetime.fromtimestamp(now, UTC), timedelta(seconds=limits.LEAF_SECONDS)
-        issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
         certificate = (
             _builder(subject, self._certificate.subject, key, start, lifetime)
             .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
             .add_extension(_key_usage(signs_certificates=False), critical=True)
             .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
             .add_extension(x509.SubjectAlternativeName(names), critical=False)
-            .add_extension(issuer, critical=False)
+            .add_extension(self._identifier, critical=False)
             .sign(self._key, hashes.SHA256())
         )
         return certificate.public_bytes(serialization.Encoding.PEM) + self.pem + _key_pem(key)

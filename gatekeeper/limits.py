@@ -47,7 +47,12 @@ REMEMBERED_DENIALS = 50
 REFUSAL_RECORD_BURST = 1000
 REFUSAL_RECORDS_PER_SECOND = 100
 
+# Per user of the control socket, other than the daemon's owner.
+CONTROL_CONNECTIONS = 1024
+CALLS_AT_ONCE = 8  # on each
+
 # Per process.
+QUEUED_ALERTS = 1000  # for each channel
 CACHED_CERTIFICATES = 1024
 CACHED_LOOKUPS = 8192
 CACHED_SITES = 1024
@@ -86,6 +91,8 @@ HANGUP_PROBE_SECONDS = 5  # between keep-alive probes of such a client
 CALL_SECONDS = 30.0
 SERVICE_SECONDS = 15.0  # one call to Vault or a token endpoint
 LONGEST_COMMAND_SECONDS = 120.0
+RELOAD_SECONDS = 180.0
+TICKET_SECONDS = 900.0  # time to pull an image
 START_SECONDS = 60.0
 RESTART_SECONDS = 10.0  # how long a call waits for a worker that is being replaced
 DRAIN_SECONDS = 0.5  # for what a sandbox sent just before it ended

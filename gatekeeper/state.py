@@ -9,6 +9,7 @@ from pathlib import Path
 from gatekeeper.errors import GatekeeperError
 
 FORMAT = 1
+SYSTEM_PATH = Path("/var/lib/gatekeeper")
 
 
 def new_daemon_id(*, private: bool) -> str:
@@ -19,15 +20,21 @@ def default_path() -> Path:
     if os.geteuid() != 0:
         with suppress(RuntimeError):  # a user with no home, as in many containers
             return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "gatekeeper"
-    return Path("/var/lib/gatekeeper")
+    return SYSTEM_PATH
 
 
 class StateDir:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, is_default: bool = False) -> None:
+        self._is_default = is_default
         self.path = path.absolute()
         self.audit = self.path / "audit.jsonl"
         self.violations = self.path / "violations.jsonl"
         self.ca_certificate = self.path / "ca.crt"
+        self.trust_bundle = self.path / "trust-bundle.pem"
+        self.archive = self.path / "archive"
+        self.policies = self.path / "policies"
+        self.records_head = self.path / "records.head"
+        self.records_key = self.path / "keys/records.key"
         self.ca_key = self.path / "keys/ca.pem"
         self.grant_key = self.path / "keys/grant.key"
         self.database = self.path / "db/state.sqlite"
@@ -36,6 +43,26 @@ class StateDir:
         self.serve_socket = self.path / "control.sock"
         self._private_sockets = self.path / "private"
         self._format = self.path / "format"
+
+    def joined(self) -> "StateDir":
+        """Where to look for `serve`. A user who names no directory, and runs no daemon, gets the host's."""
+        system = StateDir(SYSTEM_PATH)
+        if self._is_default and not os.access(self.serve_socket, os.F_OK) and os.access(system.serve_socket, os.W_OK):
+            return system
+        return self
+
+    def is_anothers(self) -> bool:
+        return os.access(self.serve_socket, os.F_OK) and not os.access(self.path, os.R_OK)
+
+    def archived(self, current: Path, last_seq: int) -> Path:
+        return self.archive / f"{current.stem}-{last_seq:015}.jsonl"
+
+    def archives_of(self, current: Path) -> list[Path]:
+        """Oldest first."""
+        return sorted(self.archive.glob(f"{current.stem}-{'[0-9]' * 15}.jsonl"))
+
+    def retired_authorities(self) -> list[Path]:
+        return sorted(self.ca_key.parent.glob("ca-*.pem"))
 
     def socket_of(self, daemon: str) -> Path:
         return self.serve_socket if daemon.startswith("serve-") else self._private_sockets / f"{daemon}.sock"
@@ -54,7 +81,14 @@ class StateDir:
                 )
             self.check_format()
             create_once(self._format, f"{FORMAT}\n".encode(), 0o644)
-            for folder in (self.ca_key.parent, self.database.parent, self.sandboxes, self._private_sockets):
+            for folder in (
+                self.ca_key.parent,
+                self.database.parent,
+                self.sandboxes,
+                self._private_sockets,
+                self.archive,
+                self.policies,
+            ):
                 folder.mkdir(mode=0o700, exist_ok=True)
         except OSError as error:
             raise self.unusable(error) from None
@@ -78,15 +112,15 @@ class StateDir:
         return GatekeeperError(f"cannot use the state directory {self.path}: {error.strerror}.{hint}")
 
 
-def create_once(path: Path, data: bytes, mode: int, *, durable: bool = True) -> None:
+def create_once(path: Path, data: bytes, mode: int) -> None:
     """Create a file whole, unless it exists. Of several daemons that start at once, the first wins."""
     if not path.exists():
-        with suppress(FileExistsError), _draft(path, data, mode, durable=durable) as draft:
+        with suppress(FileExistsError), _draft(path, data, mode, durable=True) as draft:
             os.link(draft, path)
 
 
-def replace_whole(path: Path, data: bytes, mode: int) -> None:
-    with _draft(path, data, mode, durable=True) as draft:
+def replace_whole(path: Path, data: bytes, mode: int, *, durable: bool = True) -> None:
+    with _draft(path, data, mode, durable=durable) as draft:
         draft.replace(path)
 
 

@@ -28,8 +28,8 @@ class Tasks:
 
     async def stop(self, grace: float = 0) -> None:
         """Wait a moment for the tasks to end, then cancel the rest."""
-        if self._running and grace:
-            await asyncio.wait(self._running, timeout=grace)
+        if grace:
+            await self.wait(grace)
         self.cancel()
         await self.wait()
 
@@ -37,10 +37,10 @@ class Tasks:
         for task in self._running:
             task.cancel()
 
-    async def wait(self) -> None:
+    async def wait(self, seconds: float | None = None) -> None:
         """Wait for the tasks that are running now to end."""
         if self._running:
-            await asyncio.wait(self._running)
+            await asyncio.wait(self._running, timeout=seconds)
 
     def _finished(self, task: asyncio.Task[None]) -> None:
         self._running.discard(task)

@@ -20,7 +20,11 @@ SYSTEM_BUNDLES = (
 
 def certificates_in(path: Path) -> list[str]:
     """Only the certificates: a private key in the same file must not reach a sandbox."""
-    return [pem + "\n" for pem in _PEM.findall(path.read_text("latin-1"))]
+    return certificates_of(path.read_text("latin-1"))
+
+
+def certificates_of(text: str) -> list[str]:
+    return [pem + "\n" for pem in _PEM.findall(text)]
 
 
 def decoded(bundle: bytes) -> list[bytes]:

@@ -1,7 +1,7 @@
 import socket
 import time
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 
 from gatekeeper import limits
 from gatekeeper.broker.keyring import Keyring
@@ -15,20 +15,23 @@ from gatekeeper.ipc.wire import Done
 from gatekeeper.lanes.exchange import Origin
 from gatekeeper.lanes.http1 import server as http1_server
 from gatekeeper.lanes.http2 import server as http2_server
-from gatekeeper.lanes.roots import Roots
 from gatekeeper.lanes.stream import ClientFailed, Stream
 from gatekeeper.lanes.upstreams import Upstreams
 from gatekeeper.linux import confine, seccomp
-from gatekeeper.policy.judge import Judge
+from gatekeeper.policy.judge import Judge, Policy
 from gatekeeper.policy.model import Refused, refusal
 from gatekeeper.records.recorder import Crossing, Recorder
 from gatekeeper.tasks import Tasks
 from gatekeeper.worker import Worker, run_worker
 
+_authority = lru_cache(maxsize=8)(Authority)
+
 
 class BrokeredSandbox:
-    def __init__(self, relay: BrokerRelay, control: Peer) -> None:
+    def __init__(self, relay: BrokerRelay, control: Peer, authority: Authority) -> None:
         self.relay = relay
+        self.judge = relay.judge
+        self.authority = authority
         self._control = control
         self._lanes = Tasks()
 
@@ -38,7 +41,10 @@ class BrokeredSandbox:
             raise GatekeeperError("the sandbox has too many brokered requests in progress")
         self._lanes.start(self._serve(sock, origin, http2=http2))
 
-    async def close(self) -> None:
+    def review(self) -> None:
+        self.relay.passages.review()
+
+    async def close(self, drain: float) -> None:
         await self._lanes.stop()
         await self.relay.upstreams.close()
         self.relay.recorder.flush()
@@ -65,33 +71,42 @@ class Broker(Worker[BrokeredSandbox]):
         super().__init__(link, {"control": {messages.ApprovalsChanged: self._changed}, "proxy": from_proxy})
 
     async def start(self, setup: messages.Setup) -> None:
-        cure = "Restore keys/ca.pem in the state directory, or delete it to get a new CA."
         try:
-            self._authority = Authority(setup.key.read_all() if setup.key else b"")
-        except (ValueError, TypeError):
-            raise GatekeeperError(f"the CA cannot be read. {cure}") from None
-        if self._authority.expires.timestamp() < time.time():
-            raise GatekeeperError(f"the CA has expired. {cure}")
-        self._roots = Roots(setup.roots.read_all().decode())
-        self._keyring = Keyring(self.policy.config, self.supervisor, Services(self.peers["control"], self._roots))
+            _authority(setup.key.read_all() if setup.key else b"").check(time.time())
+        except ValueError as error:
+            cure = "Restore keys/ca.pem in the state directory, or delete it to get a new CA."
+            raise GatekeeperError(f"the CA cannot be used: {error}. {cure}") from None
+        self._keyring = self._new_keyring()
 
-    async def open_sandbox(self, message: messages.AddSandbox) -> BrokeredSandbox:
-        control, sandbox = self.peers["control"], message.sandbox
-        recorder = Recorder(self.journal, sandbox, control.notify)
-        upstreams = Upstreams(control, sandbox.id, recorder, self._roots)
-        return BrokeredSandbox(
-            BrokerRelay(Judge(self.policy, sandbox), recorder, control, upstreams, self._keyring), control
+    def adopt(self, previous: Policy) -> None:
+        old, new = previous.config, self.policy.config
+        if (old.credentials, old.vault, old.upstream) != (new.credentials, new.vault, new.upstream):
+            self._keyring.close()
+            self._keyring = self._new_keyring()
+        for sandbox in self.sandboxes.values():
+            sandbox.relay.upstreams.roots, sandbox.relay.keyring = self.roots, self._keyring
+
+    def _new_keyring(self) -> Keyring:
+        return Keyring(self.policy.config, self.supervisor, Services(self.peers["control"], self.roots))
+
+    async def open_sandbox(self, judge: Judge, message: messages.AddSandbox) -> BrokeredSandbox:
+        control = self.peers["control"]
+        recorder = Recorder(self.journal, judge.sandbox, control.notify)
+        relay = BrokerRelay(
+            judge, recorder, control, Upstreams(control, judge.sandbox.id, recorder, self.roots), self._keyring
         )
+        return BrokeredSandbox(relay, control, _authority(message.key.read_all() if message.key else b""))
 
     async def _changed(self, message: messages.ApprovalsChanged) -> None:
         self.sandbox(message.sandbox).relay.asker.changed()
 
     async def _issue_leaf(self, message: messages.IssueLeaf) -> messages.Leaf:
-        site = self.sandbox(message.sandbox).relay.judge.site(message.host, message.port)
+        sandbox = self.sandbox(message.sandbox)
+        site = sandbox.judge.site(message.host, message.port)
         if site.barred or not site.terminated:
             raise Refused(site.barred or refusal("the policy does not terminate this host"))
         now = time.time()
-        return messages.Leaf(self._authority.issue([message.host], now), now)
+        return messages.Leaf(sandbox.authority.issue([message.host], now), now)
 
     async def _open_lane(self, message: messages.OpenLane) -> None:
         sock = message.socket.into_socket()

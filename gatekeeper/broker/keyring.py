@@ -124,6 +124,9 @@ class Keyring:
         if any(spec.type == "aws_sigv4" for spec in config.credentials.values()):
             sigv4.library()
 
+    def close(self) -> None:
+        self._background.cancel()
+
     async def for_corporate_proxy(self) -> Injection | None:
         if self._proxy is None or self._proxy_password is None:
             return None

@@ -21,7 +21,7 @@ from gatekeeper.records.recorder import Crossing, Recorder
 class BrokerRelay(Relay):
     def __init__(self, judge: Judge, recorder: Recorder, control: Peer, upstreams: Upstreams, keyring: Keyring) -> None:
         super().__init__(judge, recorder, control, upstreams)
-        self._keyring = keyring
+        self.keyring = keyring
 
     async def dispatch(self, exchange: Exchange, request: Request, upload: Upload, crossing: Crossing) -> None:
         verdict = await self.verdict_on(request, upload, crossing)
@@ -29,13 +29,14 @@ class BrokerRelay(Relay):
         cleaned = self.judge.site(request.host, request.port).binding.without_own_keys(request, name)
         if self.judge.is_forwarded(request, verdict):
             if verdict.decision == "ask":
-                prepare = self._keyring.for_corporate_proxy
+                prepare = self.keyring.for_corporate_proxy
                 verdict = await self.approved(exchange, request, upload, verdict, crossing, prepare)
             await self._forward(exchange, cleaned, upload, verdict, crossing)
             return
         if name is None:
             raise Refused(refusal("the request reached the broker, but no rule gives it a credential"))
-        credential = self._keyring.credentials[name].for_sandbox(self.judge.sandbox.labels)
+        credential = self.keyring.credentials[name].for_sandbox(self.judge.sandbox.labels)
+        configured = self.keyring.credentials[name].spec
         scope = sigv4.scope_of(request, credential.spec) if credential.spec.type == "aws_sigv4" else None
         reported = False
 
@@ -52,6 +53,10 @@ class BrokerRelay(Relay):
             return screen(scrubber, response, body)
 
         async def fetch() -> Injection:
+            if self.keyring.credentials[name].spec != configured:  # its source may now give a secret for another host
+                raise Refused(
+                    refusal("the rules were reloaded, and its credential is another", "Send it again.", "low")
+                )
             try:
                 return await credential.injection(self.judge.placeholders.of_credential.get(name, ""), scope)
             except UpstreamFailed as error:
@@ -73,7 +78,7 @@ class BrokerRelay(Relay):
         self, exchange: Exchange, request: Request, upload: Upload, verdict: Verdict, crossing: Crossing
     ) -> None:
         """Plain HTTP through the corporate proxy, whose error pages may quote its password."""
-        injection = await self._keyring.for_corporate_proxy()
+        injection = await self.keyring.for_corporate_proxy()
         outgoing, derived = injection.apply(request, None) if injection else (request, ())
 
         def check(response: Response, body: Body) -> tuple[Response, Body]:

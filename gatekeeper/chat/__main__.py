@@ -14,21 +14,26 @@ from gatekeeper.config import schema
 from gatekeeper.ipc import messages
 from gatekeeper.ipc.channel import Handlers
 from gatekeeper.ipc.wire import CallFailed, Done
-from gatekeeper.lanes.roots import Roots
 from gatekeeper.linux import confine, seccomp
+from gatekeeper.linux.files import Descriptor
+from gatekeeper.policy.judge import Judge
 from gatekeeper.sources import forms
 from gatekeeper.sources.files import SecretUnavailable
 from gatekeeper.sources.renewing import Renewing
 from gatekeeper.sources.supervised import fetch_secret
 from gatekeeper.tasks import Tasks
-from gatekeeper.worker import Closable, Worker, run_worker
+from gatekeeper.worker import Guarded, Worker, run_worker
 
 _server_context = lru_cache(maxsize=1)(forms.server_context)
 
 
-class Chat(Worker[Closable]):
+class Chat(Worker[Guarded]):
     def __init__(self, link: socket.socket) -> None:
-        from_control: Handlers = {messages.Deliver: self._deliver, messages.TestChannel: self._test}
+        from_control: Handlers = {
+            messages.Deliver: self._deliver,
+            messages.DeliverAlert: self._alert,
+            messages.TestChannel: self._test,
+        }
         super().__init__(link, {"control": from_control})
         self._listening = Tasks()
 
@@ -38,7 +43,7 @@ class Chat(Worker[Closable]):
             key: Renewing(partial(fetch_secret, self.supervisor, key, source))
             for key, source in config.sources().items()
         }
-        self._client = Client(self.policy, Roots(setup.roots.read_all().decode()), self._read_secret)
+        self._client = Client(self.policy, self.roots, self._read_secret, self._open_syslog)
         self._post = Post(config, setup.node, self._client, self._read_secret)
         for channel in self._post.channels.values():
             self._listening.start(channel.listen(self._decide))
@@ -50,7 +55,7 @@ class Chat(Worker[Closable]):
             self._server = Server(self._post.channels, self._decide, self._tls)
             await self._server.start(setup.listener.into_socket(), routes)
 
-    async def open_sandbox(self, message: messages.AddSandbox) -> Closable:
+    async def open_sandbox(self, judge: Judge, message: messages.AddSandbox) -> Guarded:
         raise CallFailed("chat is told of no sandbox")
 
     async def _read_secret(self, key: schema.SourceKey) -> bytes:
@@ -65,6 +70,12 @@ class Chat(Worker[Closable]):
     async def _deliver(self, message: messages.Deliver) -> messages.Delivery:
         return await self._post.deliver(message)
 
+    async def _alert(self, message: messages.DeliverAlert) -> messages.Delivery:
+        return await self._post.alert(message)
+
+    async def _open_syslog(self, channel: int) -> Descriptor:
+        return (await self.supervisor.call(messages.OpenSyslog(channel), messages.SecretFile)).file
+
     async def _test(self, message: messages.TestChannel) -> messages.Delivery:
         return await self._post.test(message)
 
@@ -72,8 +83,8 @@ class Chat(Worker[Closable]):
         await self.peers["control"].call(click, Done)
 
     async def _find(self, person: str, approval: str | None) -> list[Approval]:
-        found = await self.peers["control"].call(messages.GetApprovals(person, approval), messages.ApprovalList)
-        return msgspec.json.decode(found.approvals.read_all(), type=list[Approval])
+        found = await self.peers["control"].call(messages.GetApprovals(person, approval), messages.Listing)
+        return msgspec.json.decode(found.rows.read_all(), type=list[Approval])
 
 
 def _confine() -> None:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from typing import NamedTuple
 
+from gatekeeper.alert import Alert
 from gatekeeper.approval import Approval
 from gatekeeper.chat.client import Client, ReadSecret
 from gatekeeper.config import schema
@@ -28,12 +29,16 @@ class Channel(ABC):
     def __init__(self, index: int, config: schema.Config, client: Client, read_secret: ReadSecret) -> None:
         self.spec = config.notify[index]
         self.client = client
-        self._index = index
+        self.index = index
         self._read_secret = read_secret
 
     @abstractmethod
     async def deliver(self, news: News) -> str:
         """Gives a handle for the message. Raises GatekeeperError."""
+
+    @abstractmethod
+    async def alert(self, notice: str, alert: Alert) -> None:
+        """Raises GatekeeperError."""
 
     async def called_back(self, headers: Mapping[str, str], body: bytes, decide: Decide) -> tuple[int, object]:
         """The status and JSON content of the answer."""
@@ -44,7 +49,7 @@ class Channel(ABC):
         return
 
     async def secret(self, key: str) -> bytes:
-        return await self._read_secret(("notify", self._index, key))
+        return await self._read_secret(("notify", self.index, key))
 
     async def url(self) -> str:
         return forms.webhook_url(await self.secret("url")) if "url" in self.spec.sources() else self.spec.url or ""

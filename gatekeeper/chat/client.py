@@ -19,12 +19,14 @@ from gatekeeper import __version__, limits
 from gatekeeper.config import schema
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.lanes.roots import Roots
+from gatekeeper.linux.files import Descriptor
 from gatekeeper.lookup import Lookups
 from gatekeeper.policy.addresses import Address, AddressClass, classify
 from gatekeeper.policy.judge import Policy
 from gatekeeper.policy.names import LOCALHOST, is_address, is_loopback
 
 type ReadSecret = Callable[[schema.SourceKey], Awaitable[bytes]]
+type OpenSyslog = Callable[[int], Awaitable[Descriptor]]
 
 _GONE_SECONDS = 3600.0
 _ABOUT_ONE_MESSAGE = (400, 409, 413, 415, 422)
@@ -80,7 +82,8 @@ class _Resolver(AbstractResolver):
 
 
 class Client:
-    def __init__(self, policy: Policy, roots: Roots, read_secret: ReadSecret) -> None:
+    def __init__(self, policy: Policy, roots: Roots, read_secret: ReadSecret, open_syslog: OpenSyslog) -> None:
+        self._open_syslog = open_syslog
         self._policy = policy
         self._read_secret = read_secret
         self._resolver = _Resolver(policy)
@@ -111,6 +114,18 @@ class Client:
             content = msgspec.json.decode(data, type=dict[str, Any])
         stated = response.headers.get("Retry-After"), content.get("retry_after")
         return Reply(response.status, content, max(map(_seconds, stated)))
+
+    async def open_local(self, channel: int) -> socket.socket:
+        try:
+            return (await self._open_syslog(channel)).into_socket()
+        except GatekeeperError as error:
+            raise Undelivered(str(error)) from None
+
+    async def address_of(self, host: str) -> str:
+        if is_address(host):
+            self._resolver.vet(ip_address(host))
+            return host
+        return (await self._resolver.resolve(host))[0]["host"]
 
     async def open_websocket(self, url: str) -> aiohttp.ClientWebSocketResponse:
         route = await self._route(url)

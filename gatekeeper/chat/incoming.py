@@ -5,7 +5,8 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from gatekeeper.chat import layouts
+from gatekeeper.alert import Alert
+from gatekeeper.chat import alerts, layouts
 from gatekeeper.chat.channel import Channel, News
 from gatekeeper.chat.client import Undelivered
 
@@ -26,8 +27,12 @@ class Incoming(Channel):
         (await self.client.send("POST", await self.url(), msgspec.json.encode(payload))).check()
         return "posted"
 
+    async def alert(self, notice: str, alert: Alert) -> None:
+        payload = alerts.for_incoming(self.spec.type, alert)
+        (await self.client.send("POST", await self.url(), msgspec.json.encode(payload))).check()
 
-class Discord(Channel):
+
+class Discord(Incoming):
     async def deliver(self, news: News) -> str:
         url, body = (
             urlsplit(await self.url()),

@@ -49,9 +49,23 @@ def slack(approval: Approval, link: str | None, *, buttons: str | None, brief: b
     ]
     if link is not None:
         footer.insert(0, {"type": "mrkdwn", "text": f"<{slack_escaped(link)}|{_OPEN}>", "verbatim": True})
+    return _slack_message(f"{card.status}: {card.action}", [*blocks, {"type": "context", "elements": footer}])
+
+
+def of_lines(kind: str, lines: list[str]) -> Payload:
+    """Lines that are safe to post and short, in the format of a type of channel."""
+    if kind.startswith("slack"):
+        sections = [lines[0], *_slack_sections(lines[1:])]
+        return _slack_message(lines[0], [{"type": "section", "text": _slack_text(text)} for text in sections])
+    if kind == "teams":
+        return _teams_message(lines, None)
+    return _discord_message(_fenced(lines, None)) if kind == "discord" else {"text": _fenced(lines, None)}
+
+
+def _slack_message(headline: str, blocks: list[Payload]) -> Payload:
     return {
-        "text": slack_escaped(f"{card.status}: {card.action}"),  # for the phone's notification
-        "blocks": [*blocks, {"type": "context", "elements": footer}],
+        "text": slack_escaped(headline),  # for the phone's notification
+        "blocks": blocks,
         "mrkdwn": False,
         "parse": "none",
         "unfurl_links": False,
@@ -77,12 +91,20 @@ def discord(approval: Approval, link: str | None, *, brief: bool) -> Payload:
         text = _fenced(plain(card_of(approval, scale), approval, link, brief=brief), link and f"[{_OPEN}](<{link}>)")
         if len(text.encode("utf-16-le")) // 2 <= _DISCORD_CHARACTERS:
             break
+    return _discord_message(text)
+
+
+def _discord_message(text: str) -> Payload:
     return {"content": text, "allowed_mentions": {"parse": []}, "flags": _DISCORD_NO_EMBEDS}
 
 
 def teams(approval: Approval, link: str | None, *, brief: bool) -> Payload:
+    return _teams_message(plain(card_of(approval), approval, link, brief=brief), link)
+
+
+def _teams_message(lines: list[str], link: str | None) -> Payload:
     body = []
-    for number, line in enumerate(plain(card_of(approval), approval, link, brief=brief)):
+    for number, line in enumerate(lines):
         style = {"weight": "Bolder"} if number == 0 else {"fontType": "Monospace"} if line.startswith("|") else {}
         # Unlike a TextBlock, a TextRun is not read as Markdown.
         body.append(

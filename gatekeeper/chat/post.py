@@ -2,14 +2,17 @@
 
 import secrets
 import time
+from collections.abc import Awaitable
 
 import msgspec
 
-from gatekeeper.approval import Approval, Subject
+from gatekeeper.alert import Alert
+from gatekeeper.approval import Approval, Subject, timestamp
 from gatekeeper.chat.card import TEST
 from gatekeeper.chat.channel import Channel, News
 from gatekeeper.chat.client import Client, ReadSecret, Undelivered
 from gatekeeper.chat.incoming import Discord, Incoming
+from gatekeeper.chat.paging import PagerDuty, Syslog
 from gatekeeper.chat.slack import Slack
 from gatekeeper.chat.webhook import Webhook
 from gatekeeper.config import schema
@@ -17,7 +20,13 @@ from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc import messages
 from gatekeeper.sources.files import SecretUnavailable
 
-_TYPES: dict[str, type[Channel]] = {"slack": Slack, "webhook": Webhook, "discord": Discord}
+_TYPES: dict[str, type[Channel]] = {
+    "slack": Slack,
+    "webhook": Webhook,
+    "discord": Discord,
+    "pagerduty": PagerDuty,
+    "syslog": Syslog,
+}
 
 
 class Post:
@@ -36,9 +45,15 @@ class Post:
             message.channel, News(message.notice, message.state, message.time, approval, link, message.handle)
         )
 
+    async def alert(self, message: messages.DeliverAlert) -> messages.Delivery:
+        return await _outcome(self.channels[message.channel].alert(message.notice, message.alert))
+
     async def test(self, message: messages.TestChannel) -> messages.Delivery:
         """A message in the usual form, about a request that never was."""
         now = time.time()
+        if not self.channels[message.channel].spec.takes_approvals:
+            alert = Alert(TEST, timestamp(now), self._node, TEST, "nobody", "nobody", {}, "low", TEST, "this is a test")
+            return await self.alert(messages.DeliverAlert(message.channel, f"msg_{secrets.token_hex(12)}", alert))
         subject = Subject(
             self._node, "nobody", "nobody", {}, "this is a test, and needs no answer", "example.test", 443, True
         )
@@ -59,9 +74,13 @@ class Post:
         return delivery
 
     async def _send(self, channel: str, news: News) -> messages.Delivery:
-        try:
-            return messages.Delivery(await self.channels[channel].deliver(news))
-        except Undelivered as error:
-            return messages.Delivery(None, str(error), error.channel_wide, error.retry_after)
-        except SecretUnavailable as error:
-            return messages.Delivery(None, f"one of its sources {error}", channel_wide=True)
+        return await _outcome(self.channels[channel].deliver(news))
+
+
+async def _outcome(sending: Awaitable[str | None]) -> messages.Delivery:
+    try:
+        return messages.Delivery(await sending)
+    except Undelivered as error:
+        return messages.Delivery(None, str(error), error.channel_wide, error.retry_after)
+    except SecretUnavailable as error:
+        return messages.Delivery(None, f"one of its sources {error}", channel_wide=True)

@@ -12,7 +12,8 @@ from urllib.parse import parse_qs, urlsplit
 import aiohttp
 import msgspec
 
-from gatekeeper.chat import layouts, signatures
+from gatekeeper.alert import Alert
+from gatekeeper.chat import alerts, layouts, signatures
 from gatekeeper.chat.channel import Channel, Decide, News
 from gatekeeper.chat.client import Client, ReadSecret, Undelivered, describe
 from gatekeeper.config import schema
@@ -85,6 +86,9 @@ class Slack(Channel):
                     raise
         posted = await self._call("chat.postMessage", {"channel": self.spec.channel, **payload})
         return f"{posted.get('channel')} {posted.get('ts')}"[:256]
+
+    async def alert(self, notice: str, alert: Alert) -> None:
+        await self._call("chat.postMessage", {"channel": self.spec.channel, **alerts.for_incoming("slack", alert)})
 
     async def called_back(self, headers: Mapping[str, str], body: bytes, decide: Decide) -> tuple[int, object]:
         if self.spec.signing_secret is None:

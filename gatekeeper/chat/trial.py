@@ -9,6 +9,7 @@ from gatekeeper.chat.post import Post
 from gatekeeper.config import schema
 from gatekeeper.ipc import messages
 from gatekeeper.lanes.roots import Roots
+from gatekeeper.linux.files import Descriptor
 from gatekeeper.policy.judge import Policy
 from gatekeeper.sources import files
 from gatekeeper.supervisor.secrets import CHAT_SECTIONS, Secrets
@@ -20,8 +21,11 @@ def trial(config: schema.Config, message: messages.TestChannel) -> messages.Deli
     async def read_secret(key: schema.SourceKey) -> bytes:
         return files.read_from((await secrets.open(CHAT_SECTIONS, messages.OpenSecret(key))).file)
 
+    async def open_syslog(channel: int) -> Descriptor:
+        return secrets.open_syslog(channel)
+
     async def send() -> messages.Delivery:
-        client = Client(Policy(config), Roots(trust.roots(config.upstream.ca_files)), read_secret)
+        client = Client(Policy(config), Roots(trust.roots(config.upstream.ca_files)), read_secret, open_syslog)
         try:
             return await Post(config, socket.gethostname(), client, read_secret).test(message)
         finally:

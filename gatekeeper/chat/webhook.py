@@ -7,8 +7,9 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from gatekeeper.alert import Alert
 from gatekeeper.approval import timestamp
-from gatekeeper.chat import layouts, signatures
+from gatekeeper.chat import alerts, layouts, signatures
 from gatekeeper.chat.card import card_of, notable_headers
 from gatekeeper.chat.channel import Channel, Decide, News
 from gatekeeper.config import values
@@ -43,10 +44,17 @@ class Webhook(Channel):
             "text": "\n".join(layouts.plain(card_of(approval), approval, news.link)),
         }
         del data["recent"], data["host_listed"]
-        body = json.dumps({"type": f"approval.{news.state}", "timestamp": timestamp(news.time), "data": data}).encode()
-        headers = signatures.webhook_headers(await self._key(), news.id, time.time(), body)
-        (await self.client.send("POST", await self.url(), body, headers)).check()
+        await self._send(news.id, f"approval.{news.state}", timestamp(news.time), data)
         return "posted"
+
+    async def alert(self, notice: str, alert: Alert) -> None:
+        data = alerts.fields_of(alert) | {"text": "\n".join(alerts.lines_of(alert))}
+        await self._send(notice, "violation", alert.time, data)
+
+    async def _send(self, notice: str, kind: str, when: str, data: object) -> None:
+        body = json.dumps({"type": kind, "timestamp": when, "data": data}).encode()
+        headers = signatures.webhook_headers(await self._key(), notice, time.time(), body)
+        (await self.client.send("POST", await self.url(), body, headers)).check()
 
     async def called_back(self, headers: Mapping[str, str], body: bytes, decide: Decide) -> tuple[int, object]:
         if not signatures.is_signed_webhook(await self._key(), headers, body, time.time()):

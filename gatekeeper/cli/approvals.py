@@ -9,7 +9,7 @@ from gatekeeper.cli.deciding import checked_reason, decide, find
 from gatekeeper.cli.options import checked, json_option, print_json, state_option
 from gatekeeper.cli.watching import ask_about, changes
 from gatekeeper.config import values
-from gatekeeper.control.listing import read_approvals
+from gatekeeper.control.listing import visible_approvals
 from gatekeeper.control.rotation import rotate_grant_key
 from gatekeeper.ipc.messages import Decision
 from gatekeeper.state import StateDir
@@ -25,7 +25,7 @@ def approvals() -> None:
 @state_option
 def list_approvals(as_json: bool, state: StateDir) -> None:
     """List the approvals of every run in the state directory, oldest first."""
-    found = read_approvals(state)
+    found = visible_approvals(state)
     if as_json:
         print_json([approval.as_shown() for approval in found])
     else:

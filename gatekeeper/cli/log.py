@@ -1,70 +1,135 @@
-import shlex
-from typing import Any
+import json
+import re
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
 
 import click
 
-from gatekeeper.cli.options import json_option, print_json, state_option
-from gatekeeper.errors import GatekeeperError
-from gatekeeper.policy.names import join_authority
-from gatekeeper.records.reader import read_records
+from gatekeeper.cli.options import checked, json_option, labels_of, print_json, state_option
+from gatekeeper.cli.record_text import describe, summary_lines
+from gatekeeper.config import values
+from gatekeeper.errors import GatekeeperError, UsageError
+from gatekeeper.policy.patterns import canonical_pattern
+from gatekeeper.records import chain, checking
+from gatekeeper.records.reader import read_all
+from gatekeeper.records.selection import SEVERITIES, Filter, Record, summary_of
+from gatekeeper.records.shelf import read_key
 from gatekeeper.state import StateDir
-from gatekeeper.text import printable
+from gatekeeper.text import counted, printable
 
 
-@click.command()
+@click.group(invoke_without_command=True)
 @click.option("--violations", is_flag=True, help="Only violations.")
+@click.option("--sandbox", multiple=True, metavar="ID", help="Only this sandbox; the start of its id will do.")
+@click.option("--label", multiple=True, metavar="K=V", help="Only sandboxes with this label.")
+@click.option("--principal", multiple=True, metavar="NAME", help="Only sandboxes that ran for this principal.")
+@click.option("--host", multiple=True, metavar="HOST", help="Only this host, wildcard or range.")
+@click.option("--decision", multiple=True, type=click.Choice(["allow", "ask", "deny"], False), help="Only these.")
+@click.option("--severity", type=click.Choice(SEVERITIES, False), help="Only violations this grave or graver.")
+@click.option("--since", metavar="TIME", help="From a date, a time, or as long ago as 10m. UTC unless it says.")
+@click.option("--until", metavar="TIME", help="Up to one.")
+@click.option("-f", "--follow", is_flag=True, help="Go on printing new records until interrupted.")
 @json_option
 @state_option
-def log(violations: bool, as_json: bool, state: StateDir) -> None:
+@click.pass_context
+def log(
+    context: click.Context,
+    violations: bool,
+    sandbox: tuple[str, ...],
+    label: Sequence[str],
+    principal: tuple[str, ...],
+    host: Sequence[str],
+    decision: tuple[str, ...],
+    severity: str | None,
+    since: str | None,
+    until: str | None,
+    follow: bool,
+    as_json: bool,
+    state: StateDir,
+) -> None:
     """Print the records of every run in the state directory, oldest first."""
-    path = state.violations if violations else state.audit
+    if context.invoked_subcommand is not None:
+        context.obj = str(state.path)
+        return
+    hosts = tuple(checked("--host", canonical_pattern, text) for text in host)
+    times = checked("--since", _moment, since) if since else "", checked("--until", _moment, until) if until else None
+    wanted = Filter(sandbox, labels_of(label), principal, hosts, decision, severity, *times)
+    with suppress(KeyboardInterrupt):
+        for record in wanted.select(_records(state, state.violations if violations else state.audit, follow=follow)):
+            click.echo(json.dumps(record) if as_json else printable(describe(record)))
 
-    def warn(line: int) -> None:
-        click.echo(f"gatekeeper: {path}:{line}: this line is damaged", err=True)
+
+@log.command()
+@click.argument("run", default="")
+@json_option
+@state_option
+def summary(run: str, as_json: bool, state: StateDir) -> None:
+    """Say what a run reached, with which credentials, on whose approval. By default, the latest run."""
+    starts = (record.get("sandbox") for record in _records(state, state.audit) if run or record.get("kind") == "start")
+    found = [sandbox for sandbox in dict.fromkeys(filter(None, starts)) if str(sandbox).startswith(run)]
+    if not found or (run and len(found) > 1):
+        raise GatekeeperError(f"{counted(len(found), 'run')} in the records have an id that starts with '{run}'")
+    made = summary_of(record for record in _records(state, state.audit) if record.get("sandbox") == found[-1])
+    click.echo(json.dumps(made) if as_json else "\n".join(map(printable, summary_lines(made))))
+
+
+@log.command()
+@click.option("--expect", multiple=True, metavar="SEQ:MAC", help="A record noted earlier, which must still be there.")
+@click.option("--key", type=click.Path(path_type=Path), help="The records' key, if it is kept elsewhere.")
+@json_option
+@state_option
+def verify(expect: Sequence[str], key: Path | None, as_json: bool, state: StateDir) -> None:
+    """Check that no line was altered, removed or reordered. Exits 1, naming the first, if one was."""
+    state.check_format()
+    try:
+        found = checking.check(state, read_key(key or state.records_key), list(map(_link, expect)))
+    except checking.Broken as broken:
+        if as_json:
+            print_json({"ok": False, "file": str(broken.line.path), "line": broken.line.number, "kind": broken.kind})
+        else:
+            click.echo(printable(str(broken)))
+        sys.exit(1)
+    except FileNotFoundError as error:
+        raise GatekeeperError(f"cannot check the records: {error.filename} is missing") from None
+    except OSError as error:
+        raise state.unusable(error) from None
+    count = found.last.seq - found.first + 1
+    if as_json:
+        print_json({"ok": True, "records": count, "first": found.first, "last": str(found.last), "torn": found.torn})
+    else:
+        torn = f"; {counted(found.torn, 'line')} cut short by a full disk or a crash" if found.torn else ""
+        click.echo(f"intact: {counted(count, 'record')}, through {found.last}{torn}")
+
+
+def _records(state: StateDir, path: Path, *, follow: bool = False) -> Iterator[Record]:
+    def warn(file: Path, line: int) -> None:
+        click.echo(f"gatekeeper: {file}:{line}: this line is damaged", err=True)
 
     state.check_format()
     try:
-        for record in read_records(path, warn):
-            if as_json:
-                print_json(record)
-            else:
-                click.echo(printable(describe(record)))
-    except FileNotFoundError:
-        raise GatekeeperError(f"there are no records in {state.path}: nothing has run there") from None
-    except BrokenPipeError:
-        raise
+        if not follow and not path.exists() and not state.archives_of(path):
+            raise GatekeeperError(f"there are no records in {state.path}: nothing has run there")
+        yield from read_all(state, path, warn, follow=follow)
     except OSError as error:
         raise state.unusable(error) from None
 
 
-def describe(record: dict[str, Any]) -> str:
-    field = record.get
-    start = f"{field('time')} {str(field('sandbox'))[:8]}"
-    if "decision" not in record:
-        return f"{start} {field('kind')!s:<5} {_event(record)}"
-    where = join_authority(str(field("host")), None if field("kind") == "dns" else field("port"))
-    if "bytes_sent" in record:
-        outcome = [
-            field("status"),
-            f"{field('bytes_sent')} bytes out",
-            f"{field('bytes_received')} in",
-            field("error"),
-        ]
-        return f"{start} done  {field('kind')!s:<4} {where}: {', '.join(str(part) for part in outcome if part)}"
-    what = f"{field('method')} {where}{field('path')}" if "method" in record else where
-    notes = [f"{name}={record[name]}" for name in ("credential", "approval", "severity", "count") if name in record]
-    return " ".join([f"{start} {field('decision')!s:<5} {field('kind')!s:<4} {what}: {field('reason')}", *notes])
+def _moment(text: str) -> str:
+    try:
+        moment = datetime.fromtimestamp(time.time() - values.duration(text), UTC)
+    except (ValueError, OverflowError, OSError):
+        try:
+            moment = datetime.fromisoformat(text.upper())
+        except ValueError:
+            raise ValueError(f"'{text}' is not a time such as 2027-03-31, 2027-03-31T18:00 or 10m") from None
+    return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC).isoformat(timespec="milliseconds")[:23]
 
 
-def _event(record: dict[str, Any]) -> str:
-    match record:
-        case {"kind": "start", "command": list(command)}:
-            return f"{shlex.join(map(str, command))} (for {record.get('principal')})"
-        case {"kind": "end", "exit_status": status}:
-            return "released" if status is None else f"exit status {status}"
-        case {"kind": "approval", "approval": approval, "state": state, "approver": approver}:
-            what = f"may not be decided by {approver}" if state == "refused" else f"{state} by {approver}"
-            scope = " for the whole host" if record.get("standing") else ""
-            note = f": {record['note']}" if "note" in record else ""
-            return f"{approval} {what}{scope}, via {record.get('channel') or record.get('via')}{note}"
-    return str(record.get("name", ""))
+def _link(text: str) -> chain.Link:
+    if (match := re.fullmatch(r"([0-9]{1,19}):([0-9a-f]{32})", text)) is None:
+        raise UsageError("--expect: give a record's `seq` and `mac`, joined by a colon, as `log verify` prints them")
+    return chain.Link(int(match[1]), match[2].encode())

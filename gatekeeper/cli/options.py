@@ -1,11 +1,12 @@
 """Options and output that several commands share."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import click
 
+from gatekeeper.config import values
 from gatekeeper.errors import UsageError
 from gatekeeper.state import StateDir, default_path
 
@@ -13,7 +14,7 @@ from gatekeeper.state import StateDir, default_path
 def _state(context: click.Context, _: click.Parameter, value: str | None) -> StateDir:
     if context.get_parameter_source("state") != click.core.ParameterSource.COMMANDLINE:
         value = context.obj or value
-    return StateDir(Path(value) if value else default_path())
+    return StateDir(Path(value)) if value else StateDir(default_path(), is_default=True)
 
 
 def state_option[F: Callable[..., object]](command: F) -> F:
@@ -43,6 +44,18 @@ def checked[T](flag: str, convert: Callable[[str], T], text: str) -> T:
         return convert(text)
     except ValueError as error:
         raise UsageError(f"{flag}: {error}") from None
+
+
+def labels_of(settings: Sequence[str]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for setting in settings:
+        key, equals, value = setting.partition("=")
+        if not equals:
+            raise UsageError(f"--label: expected KEY=VALUE, found '{setting}'")
+        if found.setdefault(checked("--label", values.identifier, key), value) != value:
+            raise UsageError(f"--label: '{key}' is given two values")
+        checked(f"--label {key}", values.plain_text, value)
+    return found
 
 
 def print_json(value: object) -> None:

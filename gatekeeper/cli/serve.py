@@ -14,7 +14,7 @@ from gatekeeper.text import counted
 @config_option(required=True)
 @state_option
 def serve(config_file: Path, state: StateDir) -> None:
-    """Run the host's daemon, until SIGTERM or SIGINT."""
+    """Run the host's daemon, until SIGTERM or SIGINT. SIGHUP reloads."""
     config = load(config_file)
     run_daemon(
         config, config_file, state, lambda _: say(f"ready, with {counted(len(config.rules), 'rule')}, in {state.path}")

@@ -3,11 +3,12 @@ import sys
 import click
 import msgspec
 
+from gatekeeper.cli.daemons import serving
 from gatekeeper.cli.options import json_option, print_json, state_option
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc import messages
-from gatekeeper.ipc.client import Client, NoDaemon
 from gatekeeper.state import StateDir
+from gatekeeper.text import printable
 
 
 @click.command()
@@ -16,12 +17,12 @@ from gatekeeper.state import StateDir
 def status(as_json: bool, state: StateDir) -> None:
     """Say whether the host's daemon is ready. Exits 0 if it is, else 1."""
     try:
-        with Client(state.serve_socket) as client:
+        with serving(state) as client:
             found = client.call(messages.GetStatus(), messages.Status)
-    except GatekeeperError as error:
+    except GatekeeperError:
         if as_json:
             print_json({"ready": False, "processes": []})
-        raise (GatekeeperError(f"no daemon serves {state.path}") if isinstance(error, NoDaemon) else error) from None
+        raise
     if as_json:
         print_json({name: value for name, value in msgspec.to_builtins(found).items() if name != "message"})
     else:
@@ -29,6 +30,8 @@ def status(as_json: bool, state: StateDir) -> None:
         click.echo(f"policy      {found.policy}\nsandboxes   {found.sandboxes}")
         if found.warning:
             click.echo(found.warning)
+        if found.reload_problem:
+            click.echo(printable(f"the last reload failed: {found.reload_problem}"))
         for process in found.processes:
             click.echo(f"{process.role:<11} pid {process.pid}")
     sys.exit(0 if found.ready else 1)

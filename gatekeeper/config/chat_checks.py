@@ -12,6 +12,8 @@ _INCOMING = (("url",), ())
 _KEYS = {
     "slack": (("token", "channel"), ("signing_secret", "app_token", "api_url")),
     "webhook": (("url", "secret"), ()),
+    "pagerduty": (("routing_key",), ("url",)),
+    "syslog": ((), ("address",)),
 }
 
 
@@ -63,11 +65,25 @@ def _check_approvers(config: schema.Config) -> Findings:
 
 def _check_channel(channel: schema.Channel, config: schema.Config) -> Iterator[tuple[str, str]]:
     needed, optional = _KEYS.get(channel.type, _INCOMING)
-    for key in ("url", "secret", "token", "channel", "signing_secret", "app_token", "api_url"):
+    for key in (
+        "url",
+        "secret",
+        "token",
+        "channel",
+        "signing_secret",
+        "app_token",
+        "api_url",
+        "routing_key",
+        "address",
+    ):
         if getattr(channel, key) is None and key in needed:
             yield "type", f"`type: {channel.type}` needs `{key}`"
         elif getattr(channel, key) is not None and key not in (*needed, *optional):
             yield key, f"does not apply with `type: {channel.type}`"
+    if channel.approvals and not channel.takes_approvals:
+        yield "approvals", f"`type: {channel.type}` takes only alerts"
+    if not (channel.takes_approvals or channel.alerted):
+        yield "severities", "is empty, and the channel takes no approvals, so it would get nothing"
     if channel.type not in _KEYS and channel.url is not None and "url" not in channel.sources():
         yield "url", "an incoming webhook's URL is a secret; give its source, such as env:NAME or file:PATH"
     if channel.signing_secret is not None and channel.app_token is not None:

@@ -58,6 +58,8 @@ def _check_form(config: schema.Config, key: schema.SourceKey, secret: bytes) -> 
     match key:
         case ("credentials", str(name), _) if config.credentials[name].type in ("github_app", "aws_sigv4"):
             return
+        case ("daemon", "ca", _):
+            forms.authority(secret)
         case ("web", "tls"):
             forms.server_context(secret)
         case ("notify", _, "url"):

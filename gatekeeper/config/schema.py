@@ -11,6 +11,7 @@ from msgspec import Meta, field
 
 from gatekeeper import limits
 from gatekeeper.config import rule_values, values
+from gatekeeper.config.daemon_schema import Cut, Daemon, Launchers, Records
 from gatekeeper.config.sandbox_schema import Sandbox as Sandbox
 from gatekeeper.config.section import Section as Section
 from gatekeeper.policy.model import Decision, Severity
@@ -118,7 +119,9 @@ class Person(Section, frozen=True):
 
 
 class Channel(Section, frozen=True):
-    type: Literal["slack", "webhook", "slack_webhook", "mattermost", "teams", "discord", "google_chat"]
+    type: Literal[
+        "slack", "webhook", "slack_webhook", "mattermost", "teams", "discord", "google_chat", "pagerduty", "syslog"
+    ]
     name: Slug | None = None
     url: Annotated[str, values.url_or_source] | None = None
     secret: LocalSource | None = None
@@ -127,8 +130,29 @@ class Channel(Section, frozen=True):
     signing_secret: LocalSource | None = None
     app_token: LocalSource | None = None
     api_url: Url | None = None
+    routing_key: LocalSource | None = None
+    address: Annotated[str, values.syslog_address] | None = None
+    approvals: bool | None = None
+    severities: tuple[Severity, ...] | None = None
     labels: dict[Name, Text] = field(default_factory=dict)
     users: Users | None = None
+
+    @property
+    def is_for_people(self) -> bool:
+        return self.type not in ("webhook", "pagerduty", "syslog")
+
+    @property
+    def takes_approvals(self) -> bool:
+        return self.type not in ("pagerduty", "syslog") and self.approvals is not False
+
+    @property
+    def alerted(self) -> tuple[Severity, ...]:
+        usual: tuple[Severity, ...] = ("critical",) if self.type == "pagerduty" else ("critical", "high")
+        return usual if self.severities is None else self.severities
+
+    @property
+    def syslog_address(self) -> str:
+        return (self.address or "/dev/log") if self.type == "syslog" else ""
 
     @property
     def title(self) -> str:
@@ -137,11 +161,13 @@ class Channel(Section, frozen=True):
     @property
     def identity(self) -> str:
         """The same in two daemons only if a message queued by one may be sent by the other."""
-        where = repr((self.type, self.url, self.token, self.channel, self.api_url))
+        where = repr((self.type, self.url, self.token, self.channel, self.api_url, self.routing_key, self.address))
         return f"{self.title}:{hashlib.sha256(where.encode()).hexdigest()[:16]}"
 
     def sources(self) -> dict[str, Source]:
-        written = {key: getattr(self, key) for key in ("url", "secret", "token", "signing_secret", "app_token")}
+        written = {
+            key: getattr(self, key) for key in ("url", "secret", "token", "signing_secret", "app_token", "routing_key")
+        }
         return {key: Source(text) for key, text in written.items() if text and not text.startswith("http")}
 
 
@@ -302,6 +328,10 @@ class Config(Section, frozen=True):
     self_approval: bool = True
     notify: tuple[Channel, ...] = ()
     web: Web | None = None
+    records: Records = Records()
+    cut: Cut = Cut()
+    launchers: tuple[Launchers, ...] = ()
+    daemon: Daemon = Daemon()
 
     def sources(self) -> dict[SourceKey, Source]:
         """Where each secret comes from, by the key that says so."""
@@ -310,6 +340,7 @@ class Config(Section, frozen=True):
             PROXY_PASSWORD: proxy.password if proxy else None,
             VAULT_TOKEN: vault.token if vault else None,
             VAULT_SECRET_ID: vault.approle.secret_id if vault and vault.approle else None,
+            **{("daemon", "ca", index): source for index, source in enumerate(self.daemon.ca)},
             ("web", "tls"): self.web.tls if self.web else None,
             ("web", "sso_secret"): self.web.sso_secret if self.web else None,
             **{("people", name, "password"): person.password for name, person in self.people.items()},

@@ -3,6 +3,7 @@
 import ipaddress
 import re
 import shlex
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 from gatekeeper.policy.globs import LABEL
@@ -90,6 +91,23 @@ def local_source(text: str) -> str:
     if source(text).startswith("vault:"):
         raise ValueError("only a credential can come from Vault")
     return source(text)
+
+
+def stored_source(text: str) -> str:
+    if source(text).startswith(("vault:", "exec:")):
+        raise ValueError("expected file:PATH, systemd:NAME or env:NAME")
+    return source(text)
+
+
+def syslog_address(text: str) -> str:
+    scheme, _, authority = text.partition("://")
+    with suppress(BadName):
+        if scheme.lower() in ("udp", "tcp"):
+            host, port = split_authority(authority)
+            return f"{scheme.lower()}://{join_authority(host, port or 514)}"
+    if not text.startswith("/"):
+        raise ValueError(f"'{text}' is not a socket such as /dev/log, udp://logs.corp.test or tcp://logs.corp.test:514")
+    return text
 
 
 def word_or_source(text: str) -> str:

@@ -1,4 +1,3 @@
-import asyncio
 import socket
 import sys
 from contextlib import suppress
@@ -7,36 +6,35 @@ from pathlib import Path
 
 import msgspec
 
-from gatekeeper import limits
-from gatekeeper.control.api import Caller, peer_uid, user_name
+from gatekeeper.control.api import Door
 from gatekeeper.control.approvals import Approvals
 from gatekeeper.control.chaining import CorporateProxy
-from gatekeeper.control.courier import Courier
-from gatekeeper.control.desk import Desk
 from gatekeeper.control.dialer import Dialer
-from gatekeeper.control.ledger import Ledger
+from gatekeeper.control.metrics import Metrics
 from gatekeeper.control.names import Names
-from gatekeeper.control.outbox import Outbox
+from gatekeeper.control.office import Office
 from gatekeeper.control.sandbox import ControlledSandbox
 from gatekeeper.control.services import ServiceDialer
 from gatekeeper.control.spending import Spending
 from gatekeeper.control.store import Store
-from gatekeeper.control.upkeep import Upkeep
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc import messages
 from gatekeeper.ipc.channel import Handlers
+from gatekeeper.ipc.wire import Done
 from gatekeeper.linux import confine, seccomp
 from gatekeeper.linux.files import Descriptor, sealed_file
+from gatekeeper.linux.ownership import user_name
 from gatekeeper.lookup import Lookups
 from gatekeeper.policy import grants
-from gatekeeper.policy.judge import Judge
+from gatekeeper.policy.judge import Judge, Policy
 from gatekeeper.policy.model import Refused, refusal
-from gatekeeper.policy.people import Decider, People
+from gatekeeper.policy.people import Decider
 from gatekeeper.records.recorder import Recorder
-from gatekeeper.tasks import Acceptor, Tasks
+from gatekeeper.tasks import Acceptor
 from gatekeeper.worker import Worker, run_worker
 
 _DATABASE = Path("/db/state.sqlite")
+_REMEMBERED = 1024  # sandboxes that have ended, whose launchers may still read their records
 
 
 class Control(Worker[ControlledSandbox]):
@@ -62,98 +60,101 @@ class Control(Worker[ControlledSandbox]):
         from_chat: Handlers = {messages.Click: self._click, messages.GetApprovals: self._get_approvals}
         from_supervisor: Handlers = {messages.Begin: self._begin, messages.Finish: self._finish}
         super().__init__(link, {"proxy": from_proxy, "broker": from_broker, "chat": from_chat}, from_supervisor)
-        self._background = Tasks()
+        self._audit_files: dict[int, Descriptor] = {}
+        self._origins: dict[
+            str, tuple[str, messages.Place]
+        ] = {}  # of the latest sandboxes: their user, and first record
 
     async def start(self, setup: messages.Setup) -> None:
-        if setup.listener is None or setup.history is None:
-            raise GatekeeperError("control was not given its files")
-        config, keys = self.policy.config, await self._read_keys()
-        self._history: Descriptor = setup.history
-        self._owner = setup.owner
-        self._store = await Store.open(_DATABASE)
-        outbox = Outbox(config.notify, setup.daemon)
-        ledger = self._ledger = Ledger(keys, setup.daemon, outbox, config.approvals.max_announced)
-        people = People(config, user_name(setup.owner))
-        self._desk = Desk(config, people, self._store, ledger, self.sandboxes, self._changed)
-        self._upkeep = Upkeep(self._store, ledger, outbox, config.approvals.keep, self._changed)
-        self._couriers = [Courier(key, outbox, ledger, self._store, self.peers["chat"]) for key in outbox.channels]
-        self._lookups = Lookups(self.policy.config.upstream.nameservers)
-        proxy = self.policy.config.upstream.proxy
-        self._corporate = CorporateProxy(proxy, self._lookups, self.supervisor) if proxy else None
+        if setup.listener is None:
+            raise GatekeeperError("control was not given its socket")
+        self._listener, self._door = setup.listener.into_socket(), Door(self, setup.owner)
+        keys, self._store = await self._read_keys(), await Store.open(_DATABASE)
+        owner, chat = user_name(setup.owner), self.peers["chat"]
+        self.office = Office(
+            setup.daemon, owner, keys, self._store, self.journal, chat, self.sandboxes, self._changed, self._cut_off
+        )
+        self.office.configure(self.policy.config)
+        self._connect()
+        if setup.metrics is not None:
+            status = partial(self.supervisor.call, messages.GetStatus(), messages.Status)
+            self._metrics = Metrics(setup.metrics.into_socket(), status, self._store, setup.daemon)
+
+    def adopt(self, previous: Policy) -> None:
+        self._connect(previous)
+        self.office.reconfigure(self.policy.config)
+
+    def _connect(self, previous: Policy | None = None) -> None:
+        upstream = self.policy.config.upstream
+        if previous is None or previous.config.upstream != upstream:
+            self._lookups = Lookups(upstream.nameservers)
+            self._corporate = CorporateProxy(upstream.proxy, self._lookups, self.supervisor) if upstream.proxy else None
         self._services = ServiceDialer(self.policy, self._lookups, self._corporate)
-        self._listener = setup.listener.into_socket()
+        for sandbox in self.sandboxes.values():
+            sandbox.dialer.use(self._lookups, self._corporate)
 
     async def _begin(self, message: messages.Begin) -> None:
-        if len(self._ledger.keys) > 1 and self._ledger.daemon.startswith("serve-"):
-            await self._upkeep.use_keys(self._ledger.keys)  # in case they were rotated while none ran
-        await self._upkeep.take_over(message, self.sandboxes)
-        self._background.start(self._upkeep.run())
-        for courier in self._couriers:
-            self._background.start(courier.run())
-        self._acceptor = Acceptor(self._listener, self._accepted)
+        await self.office.open(message)
+        self._acceptor = Acceptor(self._listener, self._door.accepted)
 
     async def _finish(self, _: messages.Finish) -> None:
         for sandbox in list(self.sandboxes.values()):
             await sandbox.spending.save()
-        for courier in self._couriers:
-            courier.hurry()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(limits.FAREWELL_SECONDS):
-                for courier in self._couriers:
-                    await courier.idle.wait()
+        await self.office.close()
 
     async def _read_keys(self) -> list[bytes]:
-        keys = grants.read_keys(
-            (await self.supervisor.call(messages.ReloadKeys(), messages.SecretFile)).file.read_all()
-        )
-        if not keys:
+        opened = await self.supervisor.call(messages.ReloadKeys(), messages.SecretFile)
+        if not (keys := grants.read_keys(opened.file.read_all())):
             raise GatekeeperError("keys/grant.key in the state directory is damaged. Delete it to get a new key.")
         return keys
 
-    async def open_sandbox(self, message: messages.AddSandbox) -> ControlledSandbox:
-        judge, recorder = Judge(self.policy, message.sandbox), Recorder(self.journal, message.sandbox)
-        names = Names(judge, self._store)
+    async def reload_keys(self, _: messages.ReloadKeys) -> None:
+        await self.office.upkeep.use_keys(await self._read_keys())
+
+    async def open_sandbox(self, judge: Judge, message: messages.AddSandbox) -> ControlledSandbox:
+        recorder, names, spending = (
+            Recorder(self.journal, judge.sandbox),
+            Names(judge, self._store),
+            Spending(judge, self._store),
+        )
         await names.restore()
-        dialer = Dialer(judge, recorder, names, self._lookups, self._corporate)
-        approvals = Approvals(judge, self._store, self._ledger, self.journal.node, self._history)
-        spending = Spending(judge, self._store)
         await spending.restore()
+        self._origins[judge.sandbox.id] = judge.sandbox.user, message.first_record
+        for ended in [
+            each for each in list(self._origins)[: -len(self.sandboxes) - _REMEMBERED] if each not in self.sandboxes
+        ]:
+            del self._origins[ended]
+        dialer = Dialer(judge, recorder, names, self._lookups, self._corporate)
+        approvals = Approvals(judge, self._store, self.office.ledger, self.journal)
         return ControlledSandbox(judge, recorder, names, dialer, approvals, spending)
 
-    def _accepted(self, sock: socket.socket) -> None:
-        uid = peer_uid(sock)
-        # Root has no id in a rootless daemon's user namespace. The socket's mode keeps everyone else out.
-        if uid == self._owner or self._owner != 0:
-            anonymous: Handlers = {
-                messages.ReloadKeys: self._reload_keys,
-                messages.GetChannels: self._get_channels,
-                messages.TestChannel: self._test_channel,
-            }
-            uid = uid if uid == self._owner else 0
-            Caller(sock, uid, self.supervisor, self.peers["proxy"], self._desk, self.sandbox, anonymous)
-        else:
-            sock.close()
+    def user_of(self, sandbox: str) -> str | None:
+        return self._origins.get(sandbox, (None,))[0]
+
+    def first_record_of(self, sandbox: str) -> messages.Place:
+        return self._origins.get(sandbox, (None, (0, 0)))[1]
+
+    def audit_files(self) -> dict[int, Descriptor]:
+        """The current one and the one before, by generation."""
+        files = self.journal.files()
+        self._audit_files = dict(sorted({**self._audit_files, files.generation: files.readable[0]}.items())[-2:])
+        return self._audit_files
 
     def _changed(self, sandbox: str) -> None:
-        self.peers["proxy"].notify(messages.ApprovalsChanged(sandbox))
+        self.proxy_of(sandbox).notify(messages.ApprovalsChanged(sandbox))
         self.peers["broker"].notify(messages.ApprovalsChanged(sandbox))
 
-    async def _reload_keys(self, _: messages.ReloadKeys) -> None:
-        await self._upkeep.use_keys(await self._read_keys())
-
-    async def _get_channels(self, _: messages.GetChannels) -> messages.Channels:
-        return messages.Channels([channel.title for channel in self.policy.config.notify])
-
-    async def _test_channel(self, message: messages.TestChannel) -> messages.Delivery:
-        return await self.peers["chat"].call(message, messages.Delivery, limits.CALL_SECONDS + limits.SERVICE_SECONDS)
+    async def _cut_off(self, sandbox: str, why: str) -> None:
+        with suppress(GatekeeperError):  # it has ended
+            await self.supervisor.call(messages.Cut(sandbox, True, f"cut off, because {why}"), Done)
 
     async def _click(self, message: messages.Click) -> None:
         decider = Decider("page" if message.channel is None else "chat", message.who)
-        await self._desk.decide(message.decision, decider, message.channel)
+        await self.office.desk.decide(message.decision, decider, message.channel)
 
-    async def _get_approvals(self, message: messages.GetApprovals) -> messages.ApprovalList:
-        found = await self._desk.visible_to(message.person, message.approval)
-        return messages.ApprovalList(sealed_file(msgspec.json.encode(found)))
+    async def _get_approvals(self, message: messages.GetApprovals) -> messages.Listing:
+        found = await self.office.desk.visible_to(message.person, message.approval)
+        return messages.Listing(sealed_file(msgspec.json.encode(found)))
 
     async def _resolve(self, message: messages.Resolve) -> messages.PoolEntry:
         return messages.PoolEntry(message.name, await self.sandbox(message.sandbox).names.admit(message.name))

@@ -1,87 +1,159 @@
-"""The control socket, which `run`, `status` and `approvals` talk to."""
+"""The control socket. Who is calling comes from the kernel, never from a message."""
 
-import pwd
 import socket
-import struct
-from collections.abc import Callable
+from collections import Counter
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
+import msgspec
 from msgspec.structs import replace
 
-from gatekeeper.control.desk import Desk
-from gatekeeper.control.sandbox import ControlledSandbox
+from gatekeeper import limits
+from gatekeeper.control.history import records_of
+from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc import messages
-from gatekeeper.ipc.channel import Channel, Handlers, Peer
+from gatekeeper.ipc.channel import Channel, Handlers
 from gatekeeper.ipc.wire import Done
+from gatekeeper.linux.files import sealed_file
+from gatekeeper.linux.ownership import group_names, peer_of, user_name
+from gatekeeper.policy import launchers
 from gatekeeper.policy.people import Decider
+from gatekeeper.tasks import Tasks
+
+if TYPE_CHECKING:
+    from gatekeeper.control.__main__ import Control
 
 
-class Caller:
-    """One connection. Who is calling comes from the kernel, never from a message.
+class Door:
+    def __init__(self, control: "Control", owner: int) -> None:
+        self._control = control
+        self._owner = owner
+        self._open = Counter[int]()
+        self._tasks = Tasks()
 
-    `anonymous` handles the calls for which that does not matter.
-    """
+    def accepted(self, sock: socket.socket) -> None:
+        uid, gids = peer_of(sock)
+        # Root has no id in a rootless daemon's user namespace. The socket's mode keeps everyone else out.
+        uid = uid if uid == self._owner or self._owner == 0 else 0
+        if uid not in (0, self._owner) and self._open[uid] >= limits.CONTROL_CONNECTIONS:
+            sock.close()
+        else:
+            self._tasks.start(self._attend(_Caller(self._control, sock, uid, gids, uid in (0, self._owner)), uid))
 
-    def __init__(
-        self,
-        sock: socket.socket,
-        uid: int,
-        supervisor: Channel,
-        proxy: Peer,
-        desk: Desk,
-        sandbox: Callable[[str], ControlledSandbox],
-        anonymous: Handlers,
-    ) -> None:
-        self._uid = uid
-        self._user = user_name(uid)
-        self._supervisor = supervisor
-        self._proxy = proxy
-        self._desk = desk
-        self._sandbox = sandbox
-        self.channel = Channel(
-            sock,
-            "command",
-            {
-                messages.Prepare: self._prepare,
-                messages.Attach: self._attach,
-                messages.Watch: self._watch,
-                messages.Visit: self._visit,
-                messages.Detach: self._detach,
-                messages.GetStatus: self._status,
-                messages.Decide: self._decide,
-                **anonymous,
-            },
+    async def _attend(self, caller: "_Caller", uid: int) -> None:
+        self._open[uid] += 1
+        try:
+            await caller.channel.closed.wait()
+        finally:
+            self._open -= {uid: 1}
+
+
+class _Caller:
+    def __init__(self, control: "Control", sock: socket.socket, uid: int, gids: set[int], is_owner: bool) -> None:
+        self._control = control
+        self._supervisor = control.supervisor
+        self._who = messages.Caller(user_name(uid), uid, is_owner)
+        self._groups = set() if is_owner else group_names(gids)
+        for_launchers: Handlers = {
+            messages.GetStatus: self._status,
+            messages.Prepare: self._prepare,
+            messages.Attach: self._attach,
+            messages.Watch: self._watch,
+            messages.Visit: self._visit,
+            messages.Detach: self._detach,
+            messages.Cut: self._cut,
+            messages.GetSandboxes: self._sandboxes,
+            messages.ListApprovals: self._approvals,
+            messages.ReadRecords: self._records,
+        }
+        for_owner: Handlers = {
+            messages.Decide: self._decide,
+            messages.Reload: self._reload,
+            messages.ReloadKeys: control.reload_keys,
+            messages.GetChannels: self._channels,
+            messages.TestChannel: self._test_channel,
+        }
+        guarded = {
+            kind: partial(self._guarded, handle, kind in for_owner)
+            for kind, handle in {**for_launchers, **for_owner}.items()
+        }
+        self.channel = Channel(sock, "command", guarded, limits.QUEUED_MESSAGES if is_owner else limits.CALLS_AT_ONCE)
+
+    async def _guarded(self, handle: Any, needs_owner: bool, message: Any) -> Any:
+        """On every call, since a reload may have changed who the launchers are."""
+        who = self._who
+        if not who.is_owner:
+            launchers.entries_for(self._control.policy.config.launchers, who.user, self._groups)
+            if needs_owner:
+                raise GatekeeperError("only the daemon's owner may do that, not a launcher")
+            if hasattr(message, "sandbox") and self._control.user_of(message.sandbox) != who.user:
+                raise GatekeeperError(f"{who.user} has no sandbox {message.sandbox}")
+        return await handle(message)
+
+    def _vetted(self, claims: messages.Claims) -> dict[str, Any]:
+        if self._who.is_owner:
+            return {"claims": claims, "caller": self._who}
+        entries = launchers.entries_for(self._control.policy.config.launchers, self._who.user, self._groups)
+        claims, most = launchers.vetted(entries, self._who.user, claims)
+        return {"claims": claims, "caller": replace(self._who, max_sandboxes=most)}
+
+    async def _status(self, message: messages.GetStatus) -> messages.Status:
+        status = await self._supervisor.call(message, messages.Status)
+        processes = [replace(process, counts=[]) for process in status.processes]
+        return replace(
+            status, processes=processes, reload_problem=status.reload_problem if self._who.is_owner else None
         )
 
     async def _prepare(self, message: messages.Prepare) -> messages.Provisions:
-        return await self._supervisor.call(replace(message, user=self._user), messages.Provisions)
+        return await self._supervisor.call(replace(message, **self._vetted(message.claims)), messages.Provisions)
 
     async def _attach(self, message: messages.Attach) -> messages.Attached:
-        return await self._supervisor.call(replace(message, user=self._user), messages.Attached)
+        return await self._supervisor.call(replace(message, **self._vetted(message.claims)), messages.Attached)
 
     async def _watch(self, message: messages.Watch) -> None:
-        self._sandbox(message.sandbox).watcher = self.channel
+        self._control.sandbox(message.sandbox).watcher = self.channel
 
     async def _visit(self, message: messages.Visit) -> Done:
-        return await self._proxy.call(message, Done)
+        return await self._control.proxy_of(message.sandbox).call(message, Done)
 
     async def _detach(self, message: messages.Detach) -> Done:
         return await self._supervisor.call(message, Done)
 
-    async def _status(self, message: messages.GetStatus) -> messages.Status:
-        return await self._supervisor.call(message, messages.Status)
+    async def _cut(self, message: messages.Cut) -> Done:
+        if not (message.is_cut or self._who.is_owner):
+            raise GatekeeperError("only the daemon's owner may undo a cut")
+        reason = f"{'cut off' if message.is_cut else 'restored'} by {self._who.user}"
+        return await self._supervisor.call(
+            replace(message, reason=f"{reason}: {message.reason}" if message.reason else reason), Done
+        )
+
+    async def _sandboxes(self, message: messages.GetSandboxes) -> messages.Listing:
+        listing = await self._supervisor.call(message, messages.Listing)
+        rows = msgspec.json.decode(listing.rows.read_all(), type=list[messages.SandboxRow])
+        return _listing([row for row in rows if self._who.is_owner or row.sandbox.user == self._who.user])
+
+    async def _approvals(self, _: messages.ListApprovals) -> messages.Listing:
+        return _listing(await self._control.office.desk.of_user(None if self._who.is_owner else self._who.user))
+
+    async def _records(self, message: messages.ReadRecords) -> messages.Records:
+        place = message.after or self._control.first_record_of(message.sandbox)
+        lines, place, is_more = records_of(self._control.audit_files(), message.sandbox, place)
+        return messages.Records(sealed_file(lines), place, is_more)
 
     async def _decide(self, message: messages.Decide) -> messages.Decided:
-        user = (message.sudo_user if self._uid == 0 else None) or self._user  # root could become anyone anyway
-        return await self._desk.decide(message.decision, Decider("command", user, owns=True))
+        user = (message.sudo_user if self._who.uid == 0 else None) or self._who.user  # root could become anyone anyway
+        return await self._control.office.desk.decide(message.decision, Decider("command", user, owns=True))
+
+    async def _reload(self, _: messages.Reload) -> messages.Reloaded:
+        return await self._supervisor.call(messages.Reload(self._who.user), messages.Reloaded, limits.RELOAD_SECONDS)
+
+    async def _channels(self, _: messages.GetChannels) -> messages.Channels:
+        return messages.Channels([channel.title for channel in self._control.policy.config.notify])
+
+    async def _test_channel(self, message: messages.TestChannel) -> messages.Delivery:
+        seconds = limits.CALL_SECONDS + limits.SERVICE_SECONDS
+        return await self._control.peers["chat"].call(message, messages.Delivery, seconds)
 
 
-def peer_uid(sock: socket.socket) -> int:
-    _, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return int(uid)
-
-
-def user_name(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return str(uid)
+def _listing(rows: object) -> messages.Listing:
+    return messages.Listing(sealed_file(msgspec.json.encode(rows)))

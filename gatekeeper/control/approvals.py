@@ -9,29 +9,32 @@ import msgspec
 
 from gatekeeper import limits
 from gatekeeper.approval import Approval, Subject
+from gatekeeper.config import schema
 from gatekeeper.control.history import recent_crossings
 from gatekeeper.control.ledger import Ledger
 from gatekeeper.control.store import Store
 from gatekeeper.ipc import messages
-from gatekeeper.linux.files import Descriptor
 from gatekeeper.policy import grants
 from gatekeeper.policy.judge import Judge
 from gatekeeper.policy.model import Refused, Verdict, refusal
 from gatekeeper.policy.rules import Rule
+from gatekeeper.records.journal import Journal
 
 
 class Approvals:
     """One per sandbox."""
 
-    def __init__(self, judge: Judge, store: Store, ledger: Ledger, node: str, audit: Descriptor) -> None:
+    def __init__(self, judge: Judge, store: Store, ledger: Ledger, journal: Journal) -> None:
         self._judge = judge
         self._sandbox = judge.sandbox.id
-        self._settings = judge.policy.config.approvals
         self._store = store
         self._ledger = ledger
-        self._node = node
-        self._audit = audit
+        self._journal = journal
         self._spent: set[str] = set()  # a seal cannot show that a row was put back as it once was
+
+    @property
+    def _settings(self) -> schema.Approvals:
+        return self._judge.policy.config.approvals
 
     async def ask(self, ask: messages.Ask, rules: list[Rule]) -> messages.Answer:
         if ask.request is None:
@@ -90,6 +93,8 @@ class Approvals:
         found: list[Approval],
     ) -> messages.Answer:
         usable = [row for row in found if row.credential == ask.credential and row.rule in ask.rules]
+        may_stand = {rule.name for rule in rules if rule.spec.allow_for}  # a reload may have taken that away
+        usable = [row for row in usable if not row.standing or row.rule in may_stand]
         live = {row.rule: row for row in sorted(usable, key=lambda row: row.standing and row.state == "approved")}
         if denied := [row for row in live.values() if row.state == "denied"]:
             return _answer("denied", denied[:1])
@@ -138,10 +143,10 @@ class Approvals:
     def _subject(self, ask: messages.Ask, rule: Rule) -> Subject:
         sandbox = self._judge.sandbox
         subject = Subject(
-            *(self._node, sandbox.user, sandbox.principal, sandbox.labels, rule.why, ask.host, ask.port),
+            *(self._journal.node, sandbox.user, sandbox.principal, sandbox.labels, rule.why, ask.host, ask.port),
             host_listed=ask.host in rule.spec.hosts,
             allow_for=rule.spec.allow_for,
-            recent=recent_crossings(self._audit, sandbox.id),
+            recent=recent_crossings(self._journal.files().readable[0], sandbox.id),
         )
         if ask.request is None:
             return subject

@@ -6,17 +6,18 @@ import random
 import time
 from contextlib import suppress
 
+import aiosqlite
 import msgspec
 
 from gatekeeper import limits
-from gatekeeper.approval import Approval
+from gatekeeper.alert import Alert
 from gatekeeper.control.ledger import Ledger
 from gatekeeper.control.outbox import Notice, Outbox
 from gatekeeper.control.store import Store
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc import messages
 from gatekeeper.ipc.channel import Peer
-from gatekeeper.ipc.wire import CallFailed
+from gatekeeper.ipc.wire import CallFailed, Message
 from gatekeeper.linux.files import sealed_file
 
 _log = logging.getLogger(__name__)
@@ -61,7 +62,7 @@ class Courier:
 
     async def _deliver_next(self) -> float | None:
         """How long to wait; None if the outbox is empty."""
-        if self._spec.type != "webhook" and (wait := self._next_turn - time.monotonic()) > 0:
+        if self._spec.is_for_people and (wait := self._next_turn - time.monotonic()) > 0:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._hurried.wait(), wait)
         async with self._store.transaction() as database:
@@ -70,15 +71,12 @@ class Courier:
                 return None
             if (wait := max(notice.due, self._paused_until) - time.time()) > 0:
                 return wait
-            found = await self._ledger.select(database, "id = ?", notice.approval)
             key = notice.approval, notice.channel
-            posts = await database.execute_fetchall("SELECT handle FROM posts WHERE approval = ? AND channel = ?", key)
-            # A program wants every event. A person wants only the latest, and no button that is dead already.
-            outdated = found and found[0].state != notice.state and self._spec.type != "webhook"
-            if not found or not self._ledger.is_intact(found[0]) or outdated:
+            message = await self._message(database, notice)
+            if message is None:
                 await database.execute("DELETE FROM outbox WHERE serial = ?", [notice.serial])
                 return 0
-        outcome = await self._send(notice, found[0], next((handle for (handle,) in posts), None))
+        outcome = await self._send(message)
         async with self._store.transaction() as database:
             if outcome.problem is None:
                 await database.execute("DELETE FROM outbox WHERE serial = ?", [notice.serial])
@@ -98,9 +96,28 @@ class Courier:
         self._next_turn = time.monotonic() + _PACE_SECONDS
         return 0
 
-    async def _send(self, notice: Notice, approval: Approval, handle: str | None) -> messages.Delivery:
-        content = sealed_file(msgspec.json.encode(approval))
-        message = messages.Deliver(self._spec.title, notice.id, notice.state, notice.created, content, handle)
+    async def _message(self, database: aiosqlite.Connection, notice: Notice) -> Message | None:
+        """None if it is not to be sent after all."""
+        if notice.alert is not None:
+            with suppress(msgspec.DecodeError):
+                return messages.DeliverAlert(self._spec.title, notice.id, msgspec.json.decode(notice.alert, type=Alert))
+            return None
+        found = await self._ledger.select(database, "id = ?", notice.approval)
+        # A program wants every event. A person wants only the latest, and no button that is dead already.
+        if (
+            not found
+            or not self._ledger.is_intact(found[0])
+            or (found[0].state != notice.state and self._spec.is_for_people)
+        ):
+            return None
+        query = "SELECT handle FROM posts WHERE approval = ? AND channel = ?"
+        handle = next(
+            (handle for (handle,) in await database.execute_fetchall(query, (notice.approval, notice.channel))), None
+        )
+        content = sealed_file(msgspec.json.encode(found[0]))
+        return messages.Deliver(self._spec.title, notice.id, notice.state, notice.created, content, handle)
+
+    async def _send(self, message: Message) -> messages.Delivery:
         try:
             return await self._chat.call(message, messages.Delivery, limits.CALL_SECONDS + limits.SERVICE_SECONDS)
         except CallFailed as error:  # this message may be the cause, so it must not stay at the head of the queue

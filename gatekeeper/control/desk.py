@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 import aiosqlite
+from msgspec.structs import replace
 
 from gatekeeper.approval import Approval
 from gatekeeper.config import schema
@@ -58,6 +59,17 @@ class Desk:
             approval.state = approval.state_at(time.time())
         return shown
 
+    async def of_user(self, user: str | None) -> list[Approval]:
+        """The latest of one launcher's, or of everyone's; oldest first, and without their seals."""
+        async with self._store.transaction() as database:
+            theirs = "? IS NULL OR (json_valid(subject) AND json_extract(subject, '$.user') = ?)"
+            where = f"({theirs}) ORDER BY created DESC LIMIT ?"
+            found = await self._ledger.select(database, where, user, user, 10 * _LISTED)
+        now = time.time()
+        return [
+            replace(row, state=row.state_at(now), seal="") for row in reversed(found) if self._ledger.is_intact(row)
+        ]
+
     async def decide(
         self, decision: messages.Decision, decider: Decider, channel: str | None = None
     ) -> messages.Decided:
@@ -99,7 +111,8 @@ class Desk:
         if sandbox is None:
             raise GatekeeperError(f"the sandbox of approval {approval.id} has ended, or has another daemon")
         try:
-            if channel is not None and not in_scope(self._channels[channel], sandbox.judge.sandbox):
+            spec = self._channels.get(channel or "")
+            if channel is not None and not (spec and spec.takes_approvals and in_scope(spec, sandbox.judge.sandbox)):
                 raise NotAnApprover(f"channel '{channel}' is not for the sandbox of approval {approval.id}")
             self._people.check(decider, approval.rule, sandbox.judge.sandbox, approving=decision.approve)
         except NotAnApprover as error:

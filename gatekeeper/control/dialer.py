@@ -48,6 +48,9 @@ class Dialer:
         self._under_way: set[asyncio.Task[messages.Dialled]] = set()
         self._closed = False
 
+    def use(self, lookups: Lookups, corporate: CorporateProxy | None) -> None:
+        self._lookups, self._corporate = lookups, corporate
+
     def permit_once(self, host: str, port: int) -> None:
         """A grant was just spent. Until then, a host behind an `ask` is not even looked up."""
         self._permits.append((host, port, time.monotonic() + limits.CALL_SECONDS))
@@ -112,7 +115,15 @@ class Dialer:
         site = self._judge.site(message.host, message.port)
         if site.barred:
             raise Refused(site.barred)
-        rules = [rule for rule in site.rules if rule.name in message.rules and rule.action != "deny"]
+        rules = [rule for rule in site.named(message.rules) if rule.action != "deny"]
+        if (
+            not rules and time.time() - self._judge.revised < limits.CALL_SECONDS
+        ):  # judged just before a reload renamed them
+            rules = [
+                rule
+                for rule in site.rules
+                if rule.action == "allow" and not (rule.spec.private or rule.spec.connect_to)
+            ]
         if not rules:
             raise Refused(refusal("none of the rules named to the dialer allows this host and port"))
         if any(rule.action == "ask" for rule in rules):

@@ -1,17 +1,33 @@
-"""What a sandbox did just before it asked for an approval."""
+"""Reading one sandbox's records: for its approver, and for its launcher."""
 
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 
 import msgspec
 
 from gatekeeper import limits
+from gatekeeper.ipc.messages import Place
 from gatekeeper.linux.files import Descriptor
 from gatekeeper.policy.names import join_authority
+from gatekeeper.records.following import whole_lines
 from gatekeeper.text import clipped
 
 _CROSSINGS = 15
 _SEARCHED_BYTES = 4 * limits.MIB
+
+
+def records_of(files: Mapping[int, Descriptor], sandbox: str, place: Place) -> tuple[bytes, Place, bool]:
+    """Some lines from a place on, the place after them, and whether to ask again at once. `files` are by generation."""
+    generation = min((each for each in files if each >= place[0]), default=max(files))
+    start = place[1] if generation == place[0] else 0
+    lines, end = whole_lines(files[generation].fileno(), start)
+    if end == start and generation < max(files):
+        return b"", (generation + 1, 0), True
+    # In every line the sandbox's own id comes before anything that a launcher or a sandbox chose.
+    mark = f'"sandbox":"{sandbox}"'.encode()
+    theirs = (line for line in lines if mark in line and line.find(b'"sandbox":') == line.find(mark))
+    return b"".join(line + b"\n" for line in theirs), (generation, end), end != start
 
 
 def recent_crossings(audit: Descriptor, sandbox: str) -> list[str]:

@@ -16,11 +16,11 @@ _ENDED_EARLY = "it was altered in the database"
 class Ledger:
     """Each method works inside the caller's transaction. `keys` has the current one first."""
 
-    def __init__(self, keys: Sequence[bytes], daemon: str, outbox: Outbox, most_announced: int) -> None:
+    def __init__(self, keys: Sequence[bytes], daemon: str, outbox: Outbox) -> None:
         self.keys = keys
         self.daemon = daemon
         self._outbox = outbox
-        self._most_announced = most_announced
+        self.most_announced = 1
 
     async def select(self, database: aiosqlite.Connection, where: str, *values: object) -> list[Approval]:
         rows = await database.execute_fetchall(f"SELECT * FROM approvals WHERE {where}", values)
@@ -63,7 +63,7 @@ class Ledger:
         query = "SELECT id, announced FROM approvals WHERE sandbox = ? AND state = 'pending' AND expires > ?"
         pending = list(await database.execute_fetchall(f"{query} ORDER BY created", (sandbox, time.time())))
         waiting = [approval_id for approval_id, announced in pending if not announced]
-        for approval_id in waiting[: max(0, self._most_announced - len(pending) + len(waiting))]:
+        for approval_id in waiting[: max(0, self.most_announced - len(pending) + len(waiting))]:
             [approval] = await self.select(database, "id = ?", approval_id)
             await database.execute("UPDATE approvals SET announced = 1 WHERE id = ?", [approval_id])
             if self.is_intact(approval):

@@ -11,10 +11,21 @@ from gatekeeper.approval import LIVE, Approval, Subject
 from gatekeeper.control.store import check_format
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc.client import Client, NoDaemon
+from gatekeeper.ipc.messages import ListApprovals, Listing
 from gatekeeper.state import StateDir
 from gatekeeper.supervisor.roster import Roster
 
 _UNREADABLE = Subject("", "", "", {}, "its row in the database is damaged", "", 0)
+
+
+def visible_approvals(state: StateDir) -> list[Approval]:
+    """All in the directory; and for a launcher of a daemon that is not theirs, their own there."""
+    joined = state.joined()
+    if not joined.is_anothers():
+        return read_approvals(state)
+    with Client(joined.serve_socket) as client:
+        theirs = msgspec.json.decode(client.call(ListApprovals(), Listing).rows.read_all(), type=list[Approval])
+    return sorted([*theirs, *(() if joined is state else read_approvals(state))], key=lambda approval: approval.created)
 
 
 def read_approvals(state: StateDir, where: str = "1", *values: object) -> list[Approval]:

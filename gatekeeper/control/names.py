@@ -29,6 +29,10 @@ class Names:
                 self._budget.take(cost, created)
                 self._addresses[name], self._names[address] = address, name
 
+    def review(self) -> None:
+        dns = self._judge.policy.config.dns
+        self._budget.resize(dns.budget_bits, dns.refill_bits_per_hour / 3600)
+
     async def forget(self) -> None:
         async with self._store.transaction() as database:
             await database.execute("DELETE FROM names WHERE sandbox = ?", [self._judge.sandbox.id])

@@ -1,8 +1,10 @@
 """One sandbox in control."""
 
 from collections import deque
+from contextlib import suppress
 
 from gatekeeper import limits
+from gatekeeper.alert import Tally
 from gatekeeper.control.approvals import Approvals
 from gatekeeper.control.dialer import Dialer
 from gatekeeper.control.names import Names
@@ -13,6 +15,7 @@ from gatekeeper.ipc.channel import Channel
 from gatekeeper.policy.judge import Judge
 from gatekeeper.policy.model import Refused, refusal
 from gatekeeper.records.recorder import Recorder
+from gatekeeper.tasks import Tasks
 
 
 class ControlledSandbox:
@@ -27,6 +30,8 @@ class ControlledSandbox:
         self.watcher: Channel | None = None
         self.approvals = approvals
         self.spending = spending
+        self.tally = Tally()
+        self._cancelling = Tasks()
 
     def note(self, denial: messages.Denial) -> None:
         if denial.decision != "allow" and denial.severity != "low":
@@ -45,7 +50,17 @@ class ControlledSandbox:
             self.dialer.permit_once(ask.host, ask.port)
         return answer
 
-    async def close(self) -> None:
+    def review(self) -> None:
+        self.names.review()
+        if self.judge.is_cut:
+            self.tally = Tally()
+            self._cancelling.start(self._cancel_approvals())
+
+    async def _cancel_approvals(self) -> None:
+        with suppress(GatekeeperError):  # nothing can use them while it is cut off
+            await self.approvals.cancel()
+
+    async def close(self, drain: float) -> None:
         self.dialer.close()
         try:
             await self.approvals.cancel()

@@ -23,9 +23,11 @@ _SCHEMA = (
     "CREATE TABLE posts (approval TEXT NOT NULL, channel TEXT NOT NULL, handle TEXT, PRIMARY KEY (approval, channel))",
     """CREATE TABLE outbox (
         serial INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL, approval TEXT NOT NULL, channel TEXT NOT NULL,
-        state TEXT NOT NULL, daemon TEXT NOT NULL, created REAL NOT NULL, attempts INTEGER NOT NULL, due REAL NOT NULL
+        state TEXT NOT NULL, daemon TEXT NOT NULL, created REAL NOT NULL, attempts INTEGER NOT NULL, due REAL NOT NULL,
+        alert TEXT
     )""",
     "CREATE INDEX approvals_by_request ON approvals (sandbox, fingerprint)",
+    "CREATE TABLE watched (daemon TEXT PRIMARY KEY, seq INTEGER NOT NULL, created REAL NOT NULL)",
     "CREATE TABLE budgets (sandbox TEXT PRIMARY KEY, spent BLOB NOT NULL, created REAL NOT NULL)",
     """CREATE TABLE names (
         sandbox TEXT NOT NULL, name TEXT NOT NULL, address TEXT NOT NULL, cost INTEGER NOT NULL,

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import math
 import time
 from collections.abc import Callable, Collection, Sequence
 
@@ -22,13 +23,11 @@ _NOTICE_SECONDS = 3 * 86400.0  # a weekend
 
 
 class Upkeep:
-    def __init__(
-        self, store: Store, ledger: Ledger, outbox: Outbox, keep: float, changed: Callable[[str], None]
-    ) -> None:
+    def __init__(self, store: Store, ledger: Ledger, outbox: Outbox, changed: Callable[[str], None]) -> None:
         self._store = store
         self._ledger = ledger
         self._outbox = outbox
-        self._keep = keep
+        self.keep = math.inf
         self._changed = changed
 
     async def take_over(self, begin: messages.Begin, sandboxes: Collection[str]) -> None:
@@ -58,6 +57,11 @@ class Upkeep:
                     await database.execute("DELETE FROM names WHERE sandbox = ?", [sandbox])
                 adopted = [(own, daemon, channel) for channel in self._outbox.channels]
                 await database.executemany("UPDATE outbox SET daemon = ? WHERE daemon = ? AND channel = ?", adopted)
+
+    async def tell_new_channels(self, sandboxes: Collection[str]) -> None:
+        async with self._store.transaction() as database:
+            for sandbox in sandboxes:
+                await self._tell_new_channels(database, sandbox)
 
     async def _tell_new_channels(self, database: aiosqlite.Connection, sandbox: str) -> None:
         """The restart may have been to add a channel, or to correct one."""
@@ -107,5 +111,8 @@ class Upkeep:
             if cursor.rowcount:
                 _log.error("gave up on %d chat messages that could not be delivered in three days", cursor.rowcount)
             statement = "DELETE FROM approvals WHERE expires < ? AND id NOT IN (SELECT approval FROM outbox)"
-            await database.execute(statement, [time.time() - self._keep])
+            await database.execute(statement, [time.time() - self.keep])
+            await database.execute(
+                "DELETE FROM watched WHERE daemon != 's' AND created < ?", [time.time() - _NOTICE_SECONDS]
+            )
             await database.execute("DELETE FROM posts WHERE approval NOT IN (SELECT id FROM approvals)")

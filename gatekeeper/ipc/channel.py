@@ -24,7 +24,11 @@ _log = logging.getLogger(__name__)
 class Channel:
     """Handlers start in the order in which their messages arrived."""
 
-    def __init__(self, sock: socket.socket, peer: str, handlers: Handlers) -> None:
+    def __init__(
+        self, sock: socket.socket, peer: str, handlers: Handlers, backlog: int = limits.QUEUED_MESSAGES
+    ) -> None:
+        """`backlog` bounds the peer's calls in progress."""
+        self._backlog = backlog
         self.closed = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         self._sock = sock
@@ -105,8 +109,10 @@ class Channel:
             answer = self._waiting.get(packet.serial)
             if answer is not None and not answer.done():
                 answer.set_result(packet)
-        elif len(self._tasks) < limits.QUEUED_MESSAGES:
+        elif len(self._tasks) + len(self._unsent) < self._backlog:
             self._tasks.start(self._answer(packet))
+        elif self._backlog < limits.QUEUED_MESSAGES:  # a command waits for each answer
+            self.close()
         elif packet.kind == "call":
             self._send("failure", packet.serial, Failure("gatekeeper has too many calls in progress"))
 

@@ -15,11 +15,14 @@ class NoDaemon(GatekeeperError):
 
 
 class Client:
-    def __init__(self, path: Path, on_notice: Callable[[Packet], None] = lambda _: None) -> None:
+    def __init__(self, path: Path | socket.socket, on_notice: Callable[[Packet], None] = lambda _: None) -> None:
+        """From a daemon's path, or a socket that is connected already."""
         self._on_notice = on_notice
         self._serial = 0
-        self._sock = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._sock = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) if isinstance(path, Path) else path
         self._sock.settimeout(limits.START_SECONDS)
+        if not isinstance(path, Path):
+            return
         try:
             with short_path(path) as address:
                 self._sock.connect(address)
@@ -27,7 +30,11 @@ class Client:
             self._sock.close()
             if isinstance(error, FileNotFoundError | ConnectionRefusedError):
                 raise NoDaemon(f"no daemon listens on {path}") from None
-            cure = " Run as the daemon's owner (sudo)." if isinstance(error, PermissionError) else ""
+            cure = (
+                " Run as the daemon's owner (sudo), or have it list your group under `launchers`."
+                if isinstance(error, PermissionError)
+                else ""
+            )
             raise GatekeeperError(f"cannot reach the daemon at {path}: {error.strerror}.{cure}") from None
 
     def __enter__(self) -> "Client":
@@ -42,8 +49,9 @@ class Client:
     def close(self) -> None:
         self._sock.close()
 
-    def call[R: Message](self, message: Message, reply: type[R]) -> R:
+    def call[R: Message](self, message: Message, reply: type[R], seconds: float = limits.START_SECONDS) -> R:
         self._serial += 1
+        self._sock.settimeout(seconds)
         try:
             Packet.of("call", self._serial, message).send(self._sock)
         except OSError:

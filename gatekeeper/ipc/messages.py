@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from gatekeeper.alert import Alert
 from gatekeeper.approval import BodyKind, State
 from gatekeeper.config.sandbox_schema import Sandbox
 from gatekeeper.ipc.wire import Message
@@ -22,16 +23,50 @@ Id = Annotated[str, Meta(max_length=64)]
 # Supervisor to workers.
 
 
+class Terms(Struct, frozen=True):
+    config: Descriptor
+    roots: Descriptor
+
+
+class Pen(Struct, frozen=True):
+    """What one process needs to add to the chain of records."""
+
+    writer: str
+    key: bytes
+    head: Descriptor
+
+
 class Setup(Message, frozen=True):
     daemon: str
     node: str
-    config: Descriptor
-    roots: Descriptor
-    records: tuple[Descriptor, Descriptor] | None  # the audit file and the violations, to append to; not for chat
-    key: Descriptor | None = None  # the CA, for the broker
+    terms: Terms
+    line: Descriptor  # to the supervisor, for calls that block
+    pen: Pen | None  # not for chat
+    key: Descriptor | None = None  # the CA, for the broker to check
     listener: Descriptor | None = None  # the control socket for control, the web listener for chat
+    metrics: Descriptor | None = None  # a listener, for control
     owner: int = 0
-    history: Descriptor | None = None  # the audit file, for control to read
+
+
+class Stage(Message, frozen=True):
+    """Get a new policy ready."""
+
+    terms: Terms
+
+
+class Commit(Message, frozen=True):
+    pass
+
+
+class Ping(Message, frozen=True):
+    pass
+
+
+type Counts = Annotated[list[tuple[tuple[Id, ...], int]], Meta(max_length=256)]
+
+
+class Pong(Message, frozen=True):
+    counts: Counts
 
 
 class Begin(Message, frozen=True):
@@ -47,6 +82,7 @@ class Finish(Message, frozen=True):
 
 class Link(Message, frozen=True):
     role: Role
+    number: int
     socket: Descriptor
 
 
@@ -67,14 +103,27 @@ class Listeners(Struct, frozen=True):
 
 class AddSandbox(Message, frozen=True):
     sandbox: Identity
-    listeners: Listeners | None = None  # for the proxy
+    proxy: int  # the one that serves it
+    is_cut: bool
+    authority: Id
+    first_record: "Place"
+    listeners: Listeners | None  # for the proxy
+    key: Descriptor | None  # the authority itself, for the broker
 
 
 class RemoveSandbox(Message, frozen=True):
     sandbox: Id
+    drain: float = 0  # how long what is under way may take
 
 
-# Launchers and other commands to control, which passes some on to the supervisor with the caller's user.
+# Launchers and other commands to control, which passes some on to the supervisor, saying who called.
+
+
+class Caller(Struct, frozen=True):
+    user: str = ""
+    uid: int = -1
+    is_owner: bool = False
+    max_sandboxes: int = 1 << 16
 
 
 class Claims(Struct, frozen=True):
@@ -84,7 +133,8 @@ class Claims(Struct, frozen=True):
 
 class Prepare(Message, frozen=True):
     claims: Claims
-    user: str = ""
+    for_ticket: bool = False
+    caller: Caller = Caller()
 
 
 class Provisions(Message, frozen=True):
@@ -96,15 +146,21 @@ class Provisions(Message, frozen=True):
     read_only_paths: list[str]
     code_paths: list[str]  # what the daemon's `exec:` sources may run
     defaults: Sandbox
+    authority: Id = ""
+    ticket: Id | None = None
     warning: str | None = None
 
 
 class Attach(Message, frozen=True):
     claims: Claims
     namespace: Descriptor
-    process: Descriptor  # a pidfd; the sandbox is released when that process ends
+    process: Descriptor | None  # a pidfd; the sandbox is released when that process ends
     launch: Launch
-    user: str = ""
+    authority: Id | None = None  # the one that it was given to trust
+    is_foreign: bool = False  # it lasts while any process is in it, or while `path` names it
+    path: str | None = None
+    ticket: Id | None = None  # in place of the claims and the caller
+    caller: Caller = Caller()
 
 
 class Attached(Message, frozen=True):
@@ -131,13 +187,67 @@ class Detach(Message, frozen=True):
     exit_status: int | None = None
 
 
+class Cut(Message, frozen=True):
+    sandbox: Id
+    is_cut: bool
+    reason: Annotated[str, Meta(max_length=1000)]
+
+
+class GetSandboxes(Message, frozen=True):
+    pass
+
+
+class SandboxRow(Struct, frozen=True):
+    sandbox: Identity
+    created: float
+    command: str
+    pid: int | None
+    attached: bool
+    cut: bool
+
+
+class ListApprovals(Message, frozen=True):
+    pass
+
+
+class Listing(Message, frozen=True):
+    rows: Descriptor  # a JSON array
+
+
+type Place = tuple[
+    Annotated[int, Meta(ge=0, le=2**62)], Annotated[int, Meta(ge=0, le=2**62)]
+]  # a file's generation, and an offset
+
+
+class ReadRecords(Message, frozen=True):
+    sandbox: Id
+    after: Place | None = None
+
+
+class Records(Message, frozen=True):
+    lines: Descriptor
+    after: Place
+    is_more: bool
+
+
+class Reload(Message, frozen=True):
+    by: Annotated[str, Meta(max_length=256)] = ""
+
+
+class Reloaded(Message, frozen=True):
+    policy: str
+    is_loaded: bool
+    note: str | None
+
+
 class GetStatus(Message, frozen=True):
     pass
 
 
-class Process(Struct, frozen=True):
+class Process(Struct, frozen=True, omit_defaults=True):
     role: str
     pid: int
+    counts: Counts = []
 
 
 class Status(Message, frozen=True):
@@ -149,6 +259,7 @@ class Status(Message, frozen=True):
     sandboxes: int
     processes: list[Process]
     warning: str | None = None
+    reload_problem: str | None = None
 
 
 class Decision(Struct, frozen=True):
@@ -185,6 +296,25 @@ class Decided(Message, frozen=True):
 
 
 # Workers to supervisor.
+
+
+class OpenRecords(Message, frozen=True):
+    pass
+
+
+class RecordFiles(Message, frozen=True):
+    generation: int
+    audit: Descriptor
+    violations: Descriptor
+    readable: list[Descriptor]  # the same two, for control
+
+
+class Arrived(Message, frozen=True):
+    """Answered once every worker is ready to change its policy."""
+
+
+class OpenSyslog(Message, frozen=True):
+    channel: int
 
 
 class OpenSecret(Message, frozen=True):
@@ -355,6 +485,12 @@ class Deliver(Message, frozen=True):
     handle: str | None  # from the last delivery of this approval to this channel
 
 
+class DeliverAlert(Message, frozen=True):
+    channel: str
+    notice: Id
+    alert: Alert
+
+
 class Delivery(Message, frozen=True):
     handle: Annotated[str, Meta(max_length=256)] | None = None
     problem: Annotated[str, Meta(max_length=1000)] | None = None
@@ -376,7 +512,3 @@ class Click(Message, frozen=True):
 class GetApprovals(Message, frozen=True):
     person: str
     approval: Id | None = None
-
-
-class ApprovalList(Message, frozen=True):
-    approvals: Descriptor  # a JSON array

@@ -17,6 +17,7 @@ from gatekeeper.lanes.agreement import agreed_request
 from gatekeeper.lanes.asking import Asker, Waiter
 from gatekeeper.lanes.exchange import Call, Exchange, NotTaken, Origin, Response
 from gatekeeper.lanes.metering import Meter, size_of
+from gatekeeper.lanes.passages import Passages
 from gatekeeper.lanes.refusing import refusal_for
 from gatekeeper.lanes.replay import Replay
 from gatekeeper.lanes.stream import ClientFailed
@@ -40,6 +41,7 @@ class Relay(ABC):
         self.recorder = recorder
         self.upstreams = upstreams
         self.asker = Asker(control, judge, recorder)
+        self.passages = Passages(judge, recorder)
         self._control = control
         self._in_progress = 0
 
@@ -53,6 +55,7 @@ class Relay(ABC):
             reply = await self._attempt(exchange, origin, upload, crossing)
         finally:
             self._in_progress -= 1
+            self.passages.end(crossing)
             upload.release()
             self.recorder.finished(crossing)
         if reply is not None:
@@ -69,6 +72,7 @@ class Relay(ABC):
                 )
             await self.dispatch(exchange, agreed_request(exchange.head, origin), upload, crossing)
         except Refused as refused:
+            self.passages.end(crossing)
             crossing.address = refused.address
             self.recorder.refused(crossing, refused.verdict)
             if crossing.record is not None:
@@ -108,6 +112,7 @@ class Relay(ABC):
             crossing.details = content.details()
         if verdict.decision == "deny":
             raise Refused(verdict)
+        self.passages.begin(crossing, site, verdict, content)
         return verdict
 
     def meter(self, host: str, port: int, verdict: Verdict, crossing: Crossing) -> Meter | None:
@@ -161,7 +166,9 @@ class Relay(ABC):
         pass_trailers = not (asked or meter or site.reads_headers)
         forwarded = self.judge.is_forwarded(request, verdict)
         # A grant is spent by now, so an approved request does not risk a connection that has gone stale.
-        route = Route(request, verdict, http2=exchange.multiplexed, forwarded=forwarded, once=asked)
+        route = Route(
+            request, verdict, self.judge.policy.digest, http2=exchange.multiplexed, forwarded=forwarded, once=asked
+        )
         # Only HTTP/2 can say that a request was not taken.
         replay = Replay(body, self.upstreams.allowance.replay_bytes) if route.http2 and not asked else None
         when_heard = replay.forget if replay else None

@@ -59,7 +59,7 @@ class Transfer:
                 complete = await self._both_ways(request, body, sink)
         except asyncio.CancelledError:
             if not self._answered:
-                self._crossing.error = ABANDONED
+                self._crossing.error = self._crossing.error or ABANDONED
             raise
         finally:
             self._call.release(complete=complete)

@@ -27,13 +27,17 @@ class Route:
     corporate proxy, which takes whole URLs. `once`: the connection is not to be shared or reused.
     """
 
-    def __init__(self, request: Request, verdict: Verdict, *, http2: bool, forwarded: bool, once: bool) -> None:
+    def __init__(
+        self, request: Request, verdict: Verdict, policy: str, *, http2: bool, forwarded: bool, once: bool
+    ) -> None:
         self.request = request
         self.verdict = verdict
         self.http2 = http2 and not forwarded
         self.forwarded = forwarded
         # The rules are part of the key, since their `private` and `connect_to` chose the address.
-        self.key = None if once else (request.scheme, request.host, request.port, verdict.credential, verdict.rules)
+        self.key = (
+            None if once else (request.scheme, request.host, request.port, verdict.credential, verdict.rules, policy)
+        )
 
 
 class _Opening(asyncio.Event):
@@ -46,7 +50,7 @@ class Upstreams:
     def __init__(self, control: Peer, sandbox: str, recorder: Recorder, roots: Roots) -> None:
         self.dials = Dials(control, sandbox, recorder)
         self.allowance = Allowance()
-        self._roots = roots
+        self.roots = roots
         self._idle = IdleStreams()
         self._shared = SharedConnections(self.allowance)
         self._opening: dict[Hashable, _Opening] = {}
@@ -105,7 +109,7 @@ class Upstreams:
     async def _negotiate(self, route: Route, stream: Stream, address: str | None, opening: _Opening) -> Call:
         secure = route.request.scheme == "https"
         if secure:
-            await stream.start_tls(self._roots.context(http2=route.http2), route.request.host)
+            await stream.start_tls(self.roots.context(http2=route.http2), route.request.host)
         # Without TLS, a client that spoke HTTP/2 unprompted knows that its server does.
         if stream.protocol == "h2" or (route.http2 and not secure):
             opening.shared = True

@@ -31,6 +31,7 @@ class Link:
 
     def prepare(self, spec: Spec) -> messages.Provisions:
         provisions = self._client.call(messages.Prepare(spec.claims), messages.Provisions)
+        self._authority = provisions.authority
         if provisions.warning:
             tell(provisions.warning)
         return provisions
@@ -42,7 +43,7 @@ class Link:
             command.append(f"[{len(spec.command) - _COMMAND_WORDS} more arguments]")
         mounts = [_valid(str(mount)) for mount in spec.mounts]
         launch = Launch(command, mounts, bounds.enforced, bounds.unenforced, spec.published)
-        request = messages.Attach(spec.claims, namespace, process, launch)
+        request = messages.Attach(spec.claims, namespace, process, launch, self._authority)
         self._sandbox = self._client.call(request, messages.Attached).sandbox
         self._client.call(messages.Watch(self._sandbox), Done)
         return self._sandbox

@@ -16,8 +16,8 @@ from gatekeeper.errors import GatekeeperError
 # ftruncate, fallocate and pwritev2, by which an append-only record could be changed.
 _BYTE_MOVER_CALLS = """
     accept4 access brk clock_getres clock_gettime clock_nanosleep close dup dup2 dup3 epoll_create1 epoll_ctl
-    epoll_pwait epoll_pwait2 epoll_wait eventfd2 exit exit_group faccessat faccessat2 fstat futex getcwd
-    getdents64 getegid geteuid getgid getpeername getpid getrandom getsockname getsockopt gettid gettimeofday
+    epoll_pwait epoll_pwait2 epoll_wait eventfd2 exit exit_group faccessat faccessat2 flock fstat futex
+    getcwd getdents64 getegid geteuid getgid getpeername getpid getrandom getsockname getsockopt gettid gettimeofday
     getuid lseek lstat madvise mmap mprotect mremap munmap nanosleep newfstatat open openat pipe2 poll ppoll
     pread64 read readlink readlinkat readv recvfrom recvmsg restart_syscall rt_sigaction rt_sigprocmask
     rt_sigreturn sched_getaffinity sched_yield shutdown sigaltstack splice stat statx sysinfo time uname

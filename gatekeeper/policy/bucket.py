@@ -8,6 +8,11 @@ class Bucket:
         self._level = capacity
         self._time = now
 
+    def resize(self, capacity: float, per_second: float) -> None:
+        """What has been spent stays spent."""
+        self._level += capacity - self._capacity
+        self._capacity, self._per_second = capacity, per_second
+
     def take(self, amount: float, now: float) -> bool:
         """Take the whole amount, or nothing."""
         if now > self._time:

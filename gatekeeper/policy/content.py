@@ -59,6 +59,12 @@ class Content:
         self._failure: Unreadable | None = None
         self._weighed = 0
 
+    def afresh(self) -> "Content":
+        """With as much of the body, for other rules."""
+        content = Content(self.request)
+        content.body, content.is_whole, content.problem = self.body, self.is_whole, self.problem
+        return content
+
     @cached_property
     def _push_reader(self) -> git.PushReader:
         return git.PushReader(self.request)

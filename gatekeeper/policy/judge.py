@@ -68,6 +68,15 @@ class Judge:
         self._sites: dict[tuple[str, int], Site] = {}
         self._clock = clock
         self._sites_until = -math.inf
+        self.is_cut = False
+        self.revised = -math.inf  # when a reload last changed its policy
+
+    def revise(self, policy: Policy, *, is_cut: bool) -> None:
+        if policy is not self.policy:
+            self.revised = self._clock()
+        self.policy, self.is_cut, self._sites_until = policy, is_cut, -math.inf
+        for name in ("credentials", "placeholders"):
+            self.__dict__.pop(name, None)
 
     def rules(self) -> list[Rule]:
         now = self._clock()
@@ -173,6 +182,8 @@ class Judge:
         """Why a host is refused on every port."""
         if not is_canonical(host):
             return refusal("the host is not in canonical form")
+        if self.is_cut:
+            return refusal("the sandbox has been cut off from the network", "Only an operator can undo that.", "low")
         if is_address(host):
             if addresses.classify(ip_address(host), self.policy.metadata) is AddressClass.METADATA:
                 return refusal(f"{host} is a cloud metadata address", _NEVER, "critical")

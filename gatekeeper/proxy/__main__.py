@@ -1,11 +1,11 @@
 import socket
+from weakref import WeakValueDictionary
 
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc import messages
 from gatekeeper.ipc.channel import Handlers
-from gatekeeper.lanes.roots import Roots
 from gatekeeper.linux import confine, seccomp
-from gatekeeper.policy.judge import Judge
+from gatekeeper.policy.judge import Judge, Policy
 from gatekeeper.proxy.leaves import Leaves
 from gatekeeper.proxy.sandbox import ProxiedSandbox
 from gatekeeper.records.recorder import Recorder
@@ -16,20 +16,22 @@ class Proxy(Worker[ProxiedSandbox]):
     def __init__(self, link: socket.socket) -> None:
         from_control: Handlers = {messages.Visit: self._visit, messages.ApprovalsChanged: self._changed}
         super().__init__(link, {"control": from_control, "broker": {}})
-        self._leaves = Leaves(self.peers["broker"])
+        self._leaves = WeakValueDictionary[str, Leaves]()  # by authority
 
     async def start(self, setup: messages.Setup) -> None:
-        self._roots = Roots(setup.roots.read_all().decode())
+        return
 
-    async def open_sandbox(self, message: messages.AddSandbox) -> ProxiedSandbox:
+    def adopt(self, previous: Policy) -> None:
+        for sandbox in self.sandboxes.values():
+            sandbox.relay.upstreams.roots = self.roots
+
+    async def open_sandbox(self, judge: Judge, message: messages.AddSandbox) -> ProxiedSandbox:
         if message.listeners is None:
             raise GatekeeperError("the sandbox came without its listeners")
         control, broker = self.peers["control"], self.peers["broker"]
-        judge, recorder = (
-            Judge(self.policy, message.sandbox),
-            Recorder(self.journal, message.sandbox, control.notify),
-        )
-        return ProxiedSandbox(message.listeners, judge, recorder, control, broker, self._roots, self._leaves)
+        recorder = Recorder(self.journal, message.sandbox, control.notify)
+        self._latest = leaves = self._leaves.setdefault(message.authority, Leaves(broker))  # kept for the next sandbox
+        return ProxiedSandbox(message.listeners, judge, recorder, control, broker, self.roots, leaves)
 
     async def _changed(self, message: messages.ApprovalsChanged) -> None:
         self.sandbox(message.sandbox).relay.asker.changed()

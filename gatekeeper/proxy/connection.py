@@ -52,11 +52,16 @@ class Connection:
 
     def __init__(self, sock: socket.socket, site: Site, relay: ProxyRelay, leaves: Leaves, early: bytes = b"") -> None:
         self._sock = sock
-        self._site = site
+        self._where = site.host, site.port
         self._relay = relay
         self._leaves = leaves
         self._early = early
         self._crossing = Crossing("tcp", site.host, site.port)
+
+    @property
+    def _site(self) -> Site:
+        """Under the policy of this moment."""
+        return self._relay.judge.site(*self._where)
 
     async def serve(self) -> None:
         crossing, recorder = self._crossing, self._relay.recorder
@@ -71,6 +76,7 @@ class Connection:
             recorder.failed(crossing)
             self._turn_away(hello.INTERNAL_ERROR_ALERT)
         finally:
+            self._relay.passages.end(crossing)
             recorder.finished(crossing)
 
     async def _choose_lane(self) -> None:
@@ -116,7 +122,7 @@ class Connection:
         except hello.BadHello as error:
             raise Refused(refusal(f"the TLS ClientHello cannot be judged: {error}")) from None
         check_server_name(client_hello.server_name, site.host)
-        if site.terminated:
+        if self._site.terminated:
             await self._terminate(client_hello, bytes(reader.received))
         else:
             await self._tunnel(bytes(reader.received))
@@ -160,6 +166,7 @@ class Connection:
         verdict = site.judge_connection(time.time())
         if verdict.decision == "deny":
             raise Refused(verdict)
+        relay.passages.begin(crossing, site, verdict, None)
         meter = relay.meter(site.host, site.port, verdict, crossing)
         if verdict.decision == "ask":
             if meter is not None:

@@ -24,9 +24,9 @@ class Pool:
 
     async def address_of(self, name: str) -> str:
         """Raises Refused."""
+        if name != INTERNAL_NAME:
+            self._judge.price_name(name)  # control checks too; this spares it a flood of refused names
         if name not in self._addresses:
-            if name != INTERNAL_NAME:
-                self._judge.price_name(name)  # control checks too; this spares it a flood of refused names
             self._remember(await self._control.call(messages.Resolve(self._judge.sandbox.id, name), messages.PoolEntry))
         return self._addresses[name]
 

@@ -28,6 +28,7 @@ class ProxyRelay(Relay):
         site = self.judge.site(request.host, request.port)
         if verdict.credential is not None or self.judge.is_forwarded(request, verdict):
             hold = self.judge.hold(request.host, request.port, verdict) if verdict.decision == "ask" else 0
+            self.passages.hand_over(crossing)
             await self._broker.hand_over(exchange, request, upload, crossing, site.silence(verdict), hold)
             return
         cleaned = site.binding.without_own_keys(request, None)

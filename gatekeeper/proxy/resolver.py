@@ -31,6 +31,9 @@ class Resolver:
         self._tasks = Tasks()
         asyncio.get_running_loop().add_reader(udp.fileno(), self._receive)
 
+    def forget(self) -> None:
+        self._replies.clear()
+
     async def close(self) -> None:
         self._receive()
         asyncio.get_running_loop().remove_reader(self._udp.fileno())

@@ -42,7 +42,7 @@ class ProxiedSandbox:
         roots: Roots,
         leaves: Leaves,
     ) -> None:
-        self._judge = judge
+        self.judge = judge
         self._recorder = recorder
         self._control = control
         self._leaves = leaves
@@ -66,13 +66,22 @@ class ProxiedSandbox:
     def visit(self, visit: Visit) -> None:
         self._accepted(partial(self._serve_visitor, visit.server, visit.port), visit.visitor.into_socket())
 
-    async def close(self) -> None:
+    def review(self) -> None:
+        self._resolver.forget()
+        self.relay.passages.review()
+        if self.judge.is_cut:
+            self._connections.cancel()
+
+    async def close(self, drain: float) -> None:
         """Deal with what the sandbox sent last, then let go of everything."""
         for acceptor in self._acceptors:
             acceptor.accept_waiting()
             acceptor.close()
         self._rejections.close()
         await self._resolver.close()
+        if drain and self._connections:
+            await self._connections.wait(limits.DRAIN_SECONDS)  # for those whose request is yet to come
+            await self.relay.passages.drain(drain)
         await self._connections.stop(limits.DRAIN_SECONDS)
         await self.relay.close()
         self._recorder.flush()
@@ -95,10 +104,13 @@ class ProxiedSandbox:
             await service(sock)
 
     async def _serve_local(self, sock: socket.socket) -> None:
-        await Connection(sock, self._judge.site(LOCALHOST, sock.getsockname()[1]), self.relay, self._leaves).serve()
+        await Connection(sock, self.judge.site(LOCALHOST, sock.getsockname()[1]), self.relay, self._leaves).serve()
 
     async def _serve_visitor(self, server: Descriptor, port: int, visitor: socket.socket) -> None:
         crossing = Crossing("publish", LOCALHOST, port)
+        if self.judge.is_cut:
+            self._recorder.refused(crossing, refusal("the sandbox has been cut off from the network", severity="low"))
+            return
         with server.into_socket() as sock, suppress(GatekeeperError):  # without a record, nothing is relayed
             self._recorder.allowed(crossing, Verdict("allow", "published by the launcher", (f"--publish {port}",)))
             try:
@@ -119,4 +131,4 @@ class ProxiedSandbox:
             self._recorder.refused(Crossing("tcp", address, port), verdict)
             reset_on_close(sock)
             return
-        await Connection(sock, self._judge.site(host, port), self.relay, self._leaves).serve()
+        await Connection(sock, self.judge.site(host, port), self.relay, self._leaves).serve()

@@ -2,8 +2,12 @@
 
 import json
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+from gatekeeper.records.following import lines_of
+from gatekeeper.state import StateDir
 
 # Inside a JSON string a quote is escaped, so these bytes can only begin a record.
 _RECORD_START = b'{"format":1,'
@@ -13,13 +17,25 @@ def read_records(path: Path, on_damage: Callable[[int], None]) -> Iterator[dict[
     """Each record, in order. `on_damage` is given the number of each line that is not wholly a record."""
     with path.open("rb") as file:
         for number, line in enumerate(file, start=1):
-            record = _parse(line)
-            if record is None and line.strip():
-                on_damage(number)
-                # A write cut short by a full disk leaves the next record on the same line.
-                record = _parse(line[line.rfind(_RECORD_START) :])
-            if record is not None:
-                yield record
+            yield from _salvaged(line, partial(on_damage, number))
+
+
+def read_all(
+    state: StateDir, current: Path, on_damage: Callable[[Path, int], None], *, follow: bool = False
+) -> Iterator[dict[str, Any]]:
+    """The same for the audit file or the violations, with their archives first."""
+    for path, number, line in lines_of(state, current, follow=follow):
+        yield from _salvaged(line, partial(on_damage, path, number))
+
+
+def _salvaged(line: bytes, on_damage: Callable[[], None]) -> Iterator[dict[str, Any]]:
+    record = _parse(line)
+    if record is None and line.strip():
+        on_damage()
+        # A copy cut short by a full disk leaves the next violation on the same line.
+        record = _parse(line[line.rfind(_RECORD_START) :])
+    if record is not None:
+        yield record
 
 
 def _parse(line: bytes) -> dict[str, Any] | None:

@@ -77,6 +77,7 @@ class Recorder:
             record |= _would_be(verdict.waived)
         self._journal.append(record)
         crossing.record = record["id"]
+        self._journal.counts["crossings", crossing.kind, "allow"] += 1
         if verdict.waived is not None and self._rate.take(1, time.monotonic()):
             self._tell(record, verdict.waived.next)
 
@@ -101,6 +102,9 @@ class Recorder:
             "bytes_sent": crossing.bytes_sent,
             "bytes_received": crossing.bytes_received,
         }
+        counts = self._journal.counts
+        counts["bytes", "sent"] += crossing.bytes_sent
+        counts["bytes", "received"] += crossing.bytes_received
         if crossing.status is not None:
             record["status"] = crossing.status
         if crossing.error is not None:
@@ -112,6 +116,8 @@ class Recorder:
         record = self._describe(crossing, verdict)
         if verdict.decision == "deny":
             record["severity"] = verdict.severity or "high"
+            self._journal.counts["violations", record["severity"]] += 1
+        self._journal.counts["crossings", crossing.kind, verdict.decision] += 1
         self._refusal(record, verdict.next)
 
     def _refusal(self, record: dict[str, Any], next_step: str | None) -> None:
@@ -128,11 +134,13 @@ class Recorder:
     def violation(self, crossing: Crossing, credential: str | None, reason: str) -> None:
         """Record that part of an allowed crossing's response was withheld."""
         record = self._describe(crossing, Verdict("deny", reason, credential=credential))
+        self._journal.counts["violations", "high"] += 1
         self._append_quietly(record | {"kind": "scrub", "severity": "high", "about": crossing.record})
 
     def failed(self, crossing: Crossing) -> None:
         """Tell the launcher why an allowed crossing did not get through."""
         verdict = Verdict("allow", crossing.error or "")
+        self._journal.counts["failures",] += 1
         if self._rate.take(1, time.monotonic()):
             self._tell(self._describe(crossing, verdict), None)
 

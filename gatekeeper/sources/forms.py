@@ -4,6 +4,7 @@ import base64
 import binascii
 import ssl
 import tempfile
+import time
 
 from gatekeeper.config import values
 from gatekeeper.sources.files import SecretUnavailable, one_line
@@ -33,6 +34,15 @@ def password(secret: bytes) -> bytes:
     if len(one_line(secret)) < _SHORTEST:
         raise SecretUnavailable(f"is shorter than {_SHORTEST} characters")
     return secret
+
+
+def authority(pem: bytes) -> None:
+    from gatekeeper.certificates import Authority  # slow to import
+
+    try:
+        Authority(pem).check(time.time())
+    except ValueError as error:
+        raise SecretUnavailable(f"does not hold a usable CA: {error}") from None
 
 
 def server_context(pem: bytes) -> ssl.SSLContext:

@@ -1,25 +1,23 @@
 """Wiring a network namespace to the daemon: a route, a ruleset and the listeners."""
 
-import asyncio
 import errno
 import fcntl
 import os
-import signal
 import socket
+import struct
 from pathlib import Path
-from typing import NoReturn
 
 from gatekeeper import limits
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc.messages import Listeners
-from gatekeeper.ipc.wire import Failure, Message, Packet
-from gatekeeper.linux import namespaces, netlink, nftables
+from gatekeeper.ipc.wire import Done, Message
+from gatekeeper.linux import namespaces, netlink, nftables, ownership
 from gatekeeper.linux.files import Descriptor
 from gatekeeper.policy.judge import Judge
+from gatekeeper.supervisor.forking import KEPT, in_child
 from gatekeeper.supervisor.ruleset import LISTENER_PORT, LOG_GROUP, render
-from gatekeeper.tasks import until_readable
 
-_REPLY, _NAMESPACE = 3, 4
+_SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 # With a tunnel module loaded, the kernel puts its fallback device in every namespace. It leads nowhere.
 _INERT_INTERFACES = frozenset(
     {"lo", "erspan0", "gre0", "gretap0", "ip6_vti0", "ip6gre0", "ip6tnl0", "ip_vti0", "sit0", "tunl0"}
@@ -31,52 +29,40 @@ class _Wired(Message, frozen=True):
     cookie: int
 
 
-async def attach(namespace: Descriptor, judge: Judge, cookie: int | None = None) -> tuple[Listeners, int]:
-    """Gives the listeners and the namespace's cookie. With a `cookie`, any other namespace is refused.
+async def attach(
+    namespace: Descriptor, judge: Judge, owner: int | None = None, cookie: int | None = None
+) -> tuple[Listeners, int]:
+    """Gives the listeners and the namespace's cookie. With an `owner` or a `cookie`, any other namespace is refused.
 
     The work is done in a child, since entering a user namespace cannot be undone.
     """
-    if os.path.samestat(os.fstat(namespace.fileno()), Path("/proc/self/ns/net").stat()):
-        raise GatekeeperError("that is the daemon's own network namespace")
-    near, far = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    with near:
-        with far:
-            child = os.fork()
-            if child == 0:
-                _child(far.fileno(), namespace.fileno(), judge, cookie)
-        try:
-            await asyncio.wait_for(until_readable(near.fileno()), limits.CALL_SECONDS)
-            packet = Packet.receive(near)
-        except TimeoutError:
-            packet = None
-        finally:
-            os.kill(child, signal.SIGKILL)
-            os.waitpid(child, 0)
-    if packet is None:
-        raise GatekeeperError("setting up the sandbox's network did not finish")
-    wired = packet.reply(_Wired)
+
+    def work() -> _Wired:
+        if not ownership.is_network(KEPT):
+            raise GatekeeperError("that is not a network namespace")
+        if os.path.samestat(os.fstat(KEPT), Path("/proc/self/ns/net").stat()):
+            raise GatekeeperError("that is the host's own network namespace")
+        if owner is not None and ownership.creator_of(KEPT) != owner:
+            raise GatekeeperError("that namespace is not in a user namespace of the caller's")
+        namespaces.enter_network(KEPT)
+        if cookie not in (None, found := namespaces.network_cookie()):
+            raise GatekeeperError("it is no longer the same namespace")
+        return _Wired(_wire(judge), found)
+
+    try:
+        wired = await in_child(work, _Wired, limits.CALL_SECONDS, namespace)
+    except GatekeeperError as error:
+        raise GatekeeperError(f"cannot set up the sandbox's network: {error}") from None
     return wired.listeners, wired.cookie
 
 
-def _child(reply: int, namespace: int, judge: Judge, cookie: int | None) -> NoReturn:
-    try:
-        signal.set_wakeup_fd(-1)
-        # libnftables aborts on a descriptor above 1023, so make room low down.
-        reply, namespace = (fcntl.fcntl(fd, fcntl.F_DUPFD, _NAMESPACE + 1) for fd in (reply, namespace))
-        os.dup2(reply, _REPLY)
-        os.dup2(namespace, _NAMESPACE)
-        os.closerange(_NAMESPACE + 1, 2**31 - 1)
-        try:
-            namespaces.enter_network(_NAMESPACE)
-            found = namespaces.network_cookie()
-            if cookie not in (None, found):
-                raise GatekeeperError("it is no longer the same namespace")
-            packet = Packet.of("reply", 0, _Wired(_wire(judge), found))
-        except (GatekeeperError, OSError) as error:
-            packet = Packet.of("failure", 0, Failure(f"cannot set up the sandbox's network: {error}"))
-        packet.send(socket.socket(fileno=_REPLY))
-    finally:
-        os._exit(0)
+async def reload_ruleset(namespace: Descriptor, ruleset: str) -> None:
+    def work() -> Done:
+        namespaces.enter_network(KEPT)
+        nftables.load(ruleset)
+        return Done()
+
+    await in_child(work, Done, limits.CALL_SECONDS, namespace)
 
 
 def _wire(judge: Judge) -> Listeners:
@@ -84,11 +70,16 @@ def _wire(judge: Judge) -> Listeners:
         raise GatekeeperError(f"it has an interface other than loopback: {', '.join(others)}")
 
     tcp = socket.socket()
+    fcntl.ioctl(tcp, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
     tcp.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # an earlier daemon's connections may linger
     tcp.setsockopt(socket.IPPROTO_IP, socket.IP_TRANSPARENT, 1)
     tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     tcp.bind(("127.0.0.1", LISTENER_PORT))
     tcp.listen(limits.CONNECTIONS)
+    # Every port is taken before anything is changed, so that a clash leaves the namespace as it was.
+    proxy_port = judge.policy.config.sandbox.proxy_port
+    proxy = _loopback_listener(proxy_port) if proxy_port else None
+    local = [_loopback_listener(port) for port in judge.local_ports()]
     dns_tcp = socket.create_server(("0.0.0.0", 53), backlog=128)
     dns_udp = socket.socket(type=socket.SOCK_DGRAM)
     dns_udp.setsockopt(socket.IPPROTO_IP, socket.IP_PKTINFO, 1)
@@ -103,14 +94,13 @@ def _wire(judge: Judge) -> Listeners:
     except OSError as error:
         if error.errno not in (errno.EAFNOSUPPORT, errno.ENOTSUP, errno.EACCES):  # IPv6 is off
             raise
-    proxy_port = judge.policy.config.sandbox.proxy_port
     return Listeners(
         Descriptor(tcp.detach()),
         Descriptor(dns_udp.detach()),
         Descriptor(dns_tcp.detach()),
         Descriptor(rejections.detach()),
-        _loopback_listener(proxy_port) if proxy_port else None,
-        [_loopback_listener(port) for port in judge.local_ports()],
+        proxy,
+        local,
     )
 
 

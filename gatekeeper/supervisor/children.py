@@ -11,7 +11,7 @@ from pathlib import Path
 import gatekeeper
 from gatekeeper.ipc.channel import Channel, Handlers
 from gatekeeper.ipc.messages import Role
-from gatekeeper.linux.files import Descriptor
+from gatekeeper.linux.files import Descriptor, socket_pair
 from gatekeeper.tasks import until_readable
 from gatekeeper.text import printable
 
@@ -22,6 +22,9 @@ class Child:
     def __init__(self, role: Role, arguments: Sequence[str], handlers: Handlers) -> None:
         self.role = role
         self.ready = False
+        self.silent_since: float | None = None
+        self._handlers = handlers
+        self._line: Channel | None = None
         near, far = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         # Its output comes through a pipe, so that it never holds the user's terminal.
         reader, writer = map(Descriptor, os.pipe())
@@ -41,10 +44,22 @@ class Child:
         os.set_blocking(reader.fileno(), False)
         asyncio.get_running_loop().add_reader(reader.fileno(), self._relay_output)
 
+    def open_line(self) -> Descriptor:
+        """A second channel, for the calls that a worker makes without going back to its event loop."""
+        near, far = socket_pair(socket.SOCK_SEQPACKET)
+        self._line = Channel(near.into_socket(), self.role, self._handlers)
+        return far
+
+    def kill(self) -> None:
+        self._process.kill()
+        self.channel.close()
+
     async def stop(self) -> int:
         """End the process if it still runs, and give its exit status."""
         self.ready = False
         self.channel.close()
+        if self._line is not None:
+            self._line.close()
         if self._process.poll() is None:
             process = Descriptor(os.pidfd_open(self.pid))
             self._process.kill()

@@ -1,22 +1,16 @@
-"""The supervisor's main loop. `Supervisor._handlers` lists everything that a worker can ask of root."""
+"""The supervisor's main loop. `Supervisor.handlers` lists everything that a worker can ask of root."""
 
 import asyncio
 import os
 import resource
-import secrets
 import signal
 import socket
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import msgspec
-from msgspec.structs import asdict
-
-from gatekeeper import __version__, trust
+from gatekeeper import __version__
 from gatekeeper.config.schema import Config
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc import messages
@@ -24,30 +18,23 @@ from gatekeeper.ipc.channel import Handlers
 from gatekeeper.ipc.messages import Role
 from gatekeeper.ipc.wire import Message
 from gatekeeper.linux import namespaces, nftables
-from gatekeeper.linux.files import Descriptor, sealed_file
-from gatekeeper.policy.judge import Judge, Policy
-from gatekeeper.policy.model import Identity
-from gatekeeper.records.journal import Journal, RecordNotWritten
-from gatekeeper.records.recorder import Recorder
+from gatekeeper.linux.files import Descriptor
+from gatekeeper.records.journal import Journal
+from gatekeeper.records.shelf import Shelf
 from gatekeeper.state import StateDir, new_daemon_id
-from gatekeeper.supervisor import launches, storage
-from gatekeeper.supervisor.attach import attach
+from gatekeeper.supervisor import authorities, storage, systemd
 from gatekeeper.supervisor.children import say
-from gatekeeper.supervisor.roster import Roster, reopen
-from gatekeeper.supervisor.secrets import BROKER_SECTIONS, CHAT_SECTIONS, Secrets
-from gatekeeper.supervisor.workers import Job, Workers, tell
-from gatekeeper.tasks import Tasks, until_readable
+from gatekeeper.supervisor.edition import Edition
+from gatekeeper.supervisor.reloading import Changeover
+from gatekeeper.supervisor.roster import Roster
+from gatekeeper.supervisor.sandboxes import Sandboxes
+from gatekeeper.supervisor.secrets import BROKER_SECTIONS, CHAT_SECTIONS
+from gatekeeper.supervisor.workers import Seat, Workers, tell
+from gatekeeper.tasks import Tasks
 
-# The proxy comes last, so that no traffic arrives before the others know its sandbox.
-_GUARDS: tuple[Role, ...] = ("control", "broker", "proxy")
-_EXIT_REPORT_SECONDS = 3.0  # how long a launcher has to report its command's status
-
-
-@dataclass
-class _Sandbox:
-    identity: Identity
-    listeners: messages.Listeners
-    watcher: asyncio.Task[None]
+_CHAT, _CONTROL = Seat("chat"), Seat("control")
+_ROUND_SECONDS = 1.0
+_ROLL_CALL_SECONDS = 5.0
 
 
 def run_daemon(
@@ -63,6 +50,7 @@ def run_daemon(
     os.umask(0o077)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until it can reload
     try:
         supervisor = Supervisor(config, config_file, state, private=lifeline is not None)
     except OSError as error:
@@ -73,221 +61,248 @@ def run_daemon(
 class Supervisor:
     def __init__(self, config: Config, config_file: Path | None, state: StateDir, *, private: bool) -> None:
         self._id = new_daemon_id(private=private)
-        self._policy = Policy(config)
-        self._config_file = config_file
+        self._is_private = private
         self._state = state
-        self._sandboxes: dict[str, _Sandbox] = {}
-        self._tasks = Tasks()
-        self._secrets = Secrets(config)
-        self._stop = asyncio.Event()
+        self._stop, self._hurry = asyncio.Event(), asyncio.Event()
         self._fatal: GatekeeperError | None = None
+        self._tasks = Tasks()
+        self._changeover = Changeover()
+        self._reloading = asyncio.Lock()
+        self._reload_problem: str | None = None
 
-        authority = storage.prepare(state)
+        storage.prepare(state)
         self._lock = None if private else storage.lock_for_serving(state)
-        self._roster = None if private else Roster(state.sandboxes)
-        self._web = storage.listen_for_web(config.web) if config.web else None
-        roots = trust.roots(config.upstream.ca_files)
-        self._roots = sealed_file(roots.encode())
-        self._trust_bundle = sealed_file((authority + roots).encode())
-        self._config = sealed_file(msgspec.msgpack.encode(config))
-        self._audit = storage.open_for_appending(state.audit)
-        self._violations = storage.open_for_appending(state.violations)
-        self._history = storage.open_for_reading(state.audit)
-        self._authority = storage.open_for_reading(state.ca_key)
-        self._journal = Journal(self._audit, self._violations, socket.gethostname(), self._policy.digest)
+        self._edition = Edition(config, config_file, state, is_serving=not private)
+        self._web = storage.listen_on(config.web.listen, "web.listen") if config.web else None
+        wants_metrics = None if private else config.daemon.metrics
+        self._metrics = storage.listen_on(wants_metrics, "daemon.metrics") if wants_metrics else None
+        self._shelf = Shelf(state, self._id)
+        self._journal = Journal(
+            self._shelf.pen(), self._shelf.open_files, socket.gethostname(), self._edition.policy.digest
+        )
         self._socket = state.socket_of(self._id)
         self._listener = storage.listen(self._socket)
+        self._publish()
 
-        roles: list[Role] = ["chat"] if config.notify or config.web else []
-        self._workers = Workers({role: self._job(role) for role in (*roles, *_GUARDS)})
+        self._proxies = 1 if private else config.daemon.proxies or max(1, min(4, len(os.sched_getaffinity(0)) // 2))
+        self._workers = Workers(self, self._give_up)
+        roster = None if private else Roster(state.sandboxes)
+        self._sandboxes = Sandboxes(lambda: self._edition, self._workers, self._journal, roster, self._proxies)
 
-    def _handlers(self, role: Role) -> Handlers:
+    def handlers(self, seat: Seat) -> Handlers:
+        writers: Handlers = {
+            messages.OpenRecords: partial(self._open_records, seat),
+            messages.Arrived: partial(self._changeover.arrived, seat),
+        }
         table: dict[Role, Handlers] = {
-            "proxy": {},
-            "broker": {messages.OpenSecret: partial(self._secrets.open, BROKER_SECTIONS)},
-            "chat": {messages.OpenSecret: partial(self._secrets.open, CHAT_SECTIONS)},
+            "proxy": writers,
+            "broker": {**writers, messages.OpenSecret: partial(self._open_secret, BROKER_SECTIONS)},
+            "chat": {
+                messages.OpenSecret: partial(self._open_secret, CHAT_SECTIONS),
+                messages.OpenSyslog: self._open_syslog,
+            },
             "control": {
-                messages.Prepare: self._prepare,
-                messages.Attach: self._attach,
-                messages.Detach: self._detach,
+                **writers,
+                messages.Prepare: self._sandboxes.prepare,
+                messages.Attach: self._sandboxes.attach,
+                messages.Detach: self._sandboxes.detach,
+                messages.Cut: self._sandboxes.cut,
+                messages.GetSandboxes: self._sandboxes.describe,
                 messages.GetStatus: self._status,
+                messages.Reload: self._reload,
                 messages.ReloadKeys: self._open_grant_key,
-                messages.OpenSecret: partial(self._secrets.open, ("upstream",)),
+                messages.OpenSecret: partial(self._open_secret, ("upstream",)),
             },
         }
-        return table[role]
+        return table[seat.role]
+
+    def arguments(self, seat: Seat) -> list[str]:
+        return [str(self._state.database.parent)] if seat == _CONTROL else []
+
+    def briefing(self, seat: Seat, line: Descriptor) -> list[Message]:
+        listener = {_CONTROL: self._listener, _CHAT: self._web}.get(seat)
+        setup = messages.Setup(
+            self._id,
+            self._journal.node,
+            self._edition.terms(),
+            line,
+            pen=None if seat == _CHAT else self._shelf.pen(),
+            key=self._edition.authorities[0].key.copy() if seat.role == "broker" else None,
+            listener=listener and listener.copy(),
+            metrics=self._metrics.copy() if seat == _CONTROL and self._metrics else None,
+            owner=os.geteuid(),
+        )
+        return [setup, *self._sandboxes.additions(seat)]
+
+    def beginning(self, seat: Seat) -> Message | None:
+        if seat != _CONTROL:
+            return None
+        as_of, running = time.time(), storage.running_private_daemons(self._state)
+        return messages.Begin([daemon for daemon in running if daemon != self._id], as_of)
 
     async def run(self, on_ready: Callable[[Path], None], lifeline: int | None) -> None:
-        loop, stop = asyncio.get_running_loop(), self._stop
+        loop = asyncio.get_running_loop()
         for number in (signal.SIGTERM, signal.SIGINT):
-            loop.add_signal_handler(number, stop.set)
-        loop.add_signal_handler(signal.SIGHUP, say, "SIGHUP ignored; restart to load a changed configuration")
+            loop.add_signal_handler(number, lambda: (self._hurry if self._stop.is_set() else self._stop).set())
         if lifeline is not None:
-            loop.add_reader(lifeline, stop.set)
-        keepers = Tasks()
+            loop.add_reader(lifeline, self._stop.set)
         try:
-            await self._resume()
-            await self._workers.start()
-            for role in self._workers.roles:
-                keepers.start(self._keep_running(role))
-            if self._roster is not None and (warning := self._policy.announcement()):
-                say(warning)
+            await self._start()
             on_ready(self._socket)
-            await stop.wait()
+            await self._stop.wait()
         finally:
             if lifeline is not None:
                 loop.remove_reader(lifeline)
             self._socket.unlink(missing_ok=True)
-            await keepers.stop()
-            await asyncio.gather(*map(self._leave, list(self._sandboxes)))
             await self._tasks.stop()
-            for control in self._workers.ready(["control"]):
-                await tell(control, messages.Finish())
+            await self._workers.stop_replacing()
+            farewell = asyncio.create_task(self._farewell())
+            await asyncio.wait([farewell, asyncio.create_task(self._hurry.wait())], return_when=asyncio.FIRST_COMPLETED)
             await self._workers.stop()
         if self._fatal is not None:
             raise self._fatal
 
-    def _job(self, role: Role) -> Job:
-        if role == "control":
-            folder = str(self._state.database.parent)
-            return Job([folder], self._handlers(role), partial(self._briefing, role), self._beginning)
-        return Job([], self._handlers(role), partial(self._briefing, role))
+    async def _start(self) -> None:
+        await self._sandboxes.resume()
+        seats = [_CONTROL, Seat("broker"), *(Seat("proxy", number) for number in range(self._proxies))]
+        async with self._workers.wiring:
+            await self._workers.hire([*([_CHAT] if _chat_settings(self._edition.config) else []), *seats])
+        self._tasks.start(self._make_rounds())
+        if not self._is_private:
+            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, lambda: self._tasks.start(self._hung_up()))
+            authorities.forget_unused(self._state, self._sandboxes.authorities_in_use())
+            if warning := self._edition.policy.announcement():
+                say(warning)
+            systemd.notify("READY=1")
 
-    def _briefing(self, role: Role) -> list[Message]:
-        listener = {"control": self._listener, "chat": self._web}.get(role)
-        setup = messages.Setup(
-            self._id,
-            self._journal.node,
-            self._config.copy(),
-            self._roots.copy(),
-            None if role == "chat" else (self._audit.copy(), self._violations.copy()),
-            key=self._authority.copy() if role == "broker" else None,
-            listener=listener and listener.copy(),
-            owner=os.geteuid(),
-            history=self._history.copy() if role == "control" else None,
-        )
-        return [setup, *(self._addition(sandbox, role) for sandbox in self._sandboxes.values() if role in _GUARDS)]
+    async def _farewell(self) -> None:
+        if not self._is_private:
+            systemd.notify("STOPPING=1")
+        await self._sandboxes.close(self._edition.config.daemon.drain)
+        for control in self._workers.ready([_CONTROL]).values():
+            await tell(control, messages.Finish())
 
-    async def _beginning(self) -> messages.Begin:
-        as_of = time.time()
-        running = storage.running_private_daemons(self._state)
-        return messages.Begin([daemon for daemon in running if daemon != self._id], as_of)
-
-    async def _keep_running(self, role: Role) -> None:
-        await self._workers.keep_running(role)
-        self._fatal = GatekeeperError(f"stopped, because the {role} process could not be set up again")
+    def _give_up(self, error: GatekeeperError) -> None:
+        self._fatal = error
         self._stop.set()
 
-    @staticmethod
-    def _addition(sandbox: _Sandbox, role: Role) -> messages.AddSandbox:
-        return messages.AddSandbox(sandbox.identity, sandbox.listeners.copy() if role == "proxy" else None)
+    async def _make_rounds(self) -> None:
+        watchdog = None if self._is_private else systemd.watchdog_seconds()
+        called, complaint = time.monotonic(), None
+        while True:
+            try:
+                self._shelf.tend(self._edition.config.records, self._journal)
+                complaint = None
+            except (OSError, GatekeeperError) as error:
+                if complaint != (complaint := f"cannot rotate the records: {error}"):
+                    say(complaint)
+            if watchdog:
+                systemd.notify("WATCHDOG=1")
+            if time.monotonic() - called >= _ROLL_CALL_SECONDS:
+                called = time.monotonic()
+                self._tasks.start(self._call_roll())
+            await asyncio.sleep(min(_ROUND_SECONDS, watchdog or _ROUND_SECONDS))
 
-    async def _open_grant_key(self, _: messages.ReloadKeys) -> messages.SecretFile:
+    async def _call_roll(self) -> None:
+        await self._workers.roll_call()
+
+    async def _hung_up(self) -> None:
+        await self._reload(messages.Reload("SIGHUP"))
+
+    async def _reload(self, message: messages.Reload) -> messages.Reloaded:
+        if self._is_private:
+            raise GatekeeperError("only `serve` reloads")
+        async with self._reloading:
+            before = self._edition
+            systemd.notify("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
+            try:
+                await self._change_to(await before.next())
+                self._reload_problem = None
+            except GatekeeperError as error:
+                self._reload_problem = str(error)
+            systemd.notify("READY=1")
+            self._record_reload(message.by, before)
+            policy, is_loaded = self._edition.policy, self._edition is not before
+            note = self._reload_problem or policy.announcement()
+        say(f"reloaded: policy {policy.digest}" if is_loaded else "not reloaded; the old policy stays in force:")
+        for line in note.split("\n") if note else ():
+            say(line)
+        return messages.Reloaded(policy.digest, is_loaded, note)
+
+    async def _change_to(self, edition: Edition) -> None:
+        old, new, web = self._edition.config, edition.config, self._web
+        if (old.web and old.web.listen) != (new.web and new.web.listen):
+            web = storage.listen_on(new.web.listen, "web.listen") if new.web else None
+
+        def switch() -> None:
+            self._edition, self._web, self._journal.policy = edition, web, edition.policy.digest
+            if _chat_settings(old) != _chat_settings(new):  # or it could pair a channel with another's secret
+                self._workers.dismiss(_CHAT)
+
+        async with self._workers.wiring:
+            guards = self._workers.ready([seat for seat in self._workers.seats if seat != _CHAT])
+            await self._changeover.carry_out(guards, edition, switch)
+            if _chat_settings(old) != _chat_settings(new):
+                await self._workers.hire([_CHAT] if _chat_settings(new) else [])
+        await self._sandboxes.reload_rulesets()
         try:
-            return messages.SecretFile(storage.open_for_reading(self._state.grant_key))
+            self._publish()
         except OSError as error:
             raise self._state.unusable(error) from None
 
-    async def _prepare(self, message: messages.Prepare) -> messages.Provisions:
-        judge = Judge(self._policy, launches.identify("", message.user, message.claims))
-        inputs = [
-            *self._policy.config.upstream.ca_files,
-            *self._policy.config.include,
-            *([str(self._config_file.absolute())] if self._config_file else []),
-        ]
-        hidden = [str(self._state.path), *self._secrets.hidden_paths()]
-        variables = judge.placeholders.variables
-        return messages.Provisions(
-            self._trust_bundle.copy(),
-            variables,
-            hidden,
-            inputs,
-            self._secrets.code_paths(),
-            self._policy.config.sandbox,
-            self._policy.announcement(),
-        )
-
-    async def _attach(self, message: messages.Attach) -> messages.Attached:
-        identity = launches.identify(secrets.token_hex(8), message.user, message.claims)
-        judge = Judge(self._policy, identity)
-        launches.check_published(message.launch.published.values(), judge)
-        listeners, cookie = await attach(message.namespace, judge)
-        command = launches.recordable_command(message.launch.command, self._policy.config)
-        mode = "observe" if self._policy.announcement() else "enforce"
-        Recorder(self._journal, identity).event("start", **asdict(message.launch) | {"command": command, "mode": mode})
-        if self._roster is not None:
-            self._roster.add(identity, message.process, message.namespace, cookie)
-        await self._admit(identity, listeners, message.process)
-        return messages.Attached(identity.id)
-
-    async def _resume(self) -> None:
-        """Give the sandboxes that outlived the last daemon their network back."""
-        if self._roster is None:
-            return
-        for entry in self._roster.entries():
-            if (found := reopen(entry)) is None:
-                self._ended(entry.sandbox, None)
-                continue
-            try:
-                listeners, _ = await attach(found[1], Judge(self._policy, entry.sandbox), entry.cookie)
-                Recorder(self._journal, entry.sandbox).event("resume")
-            except GatekeeperError as error:
-                say(f"sandbox {entry.sandbox.id} stays without a network: {error}")
-            else:
-                await self._admit(entry.sandbox, listeners, found[0])
-
-    async def _admit(self, identity: Identity, listeners: messages.Listeners, process: Descriptor) -> None:
-        async with self._workers.wiring:
-            watcher = self._tasks.start(self._release_when_gone(identity.id, process))
-            sandbox = self._sandboxes[identity.id] = _Sandbox(identity, listeners, watcher)
-            for child in self._workers.ready(_GUARDS):
-                await tell(child, self._addition(sandbox, child.role))
-
-    async def _release_when_gone(self, sandbox_id: str, process: Descriptor) -> None:
-        with suppress(OSError):  # not something that can be watched: release it now
-            await until_readable(process.fileno())
-            await asyncio.sleep(_EXIT_REPORT_SECONDS)
-        self._tasks.start(self._detach(messages.Detach(sandbox_id)))
-
-    async def _detach(self, message: messages.Detach) -> None:
-        if sandbox := await self._remove(message.sandbox, _GUARDS[::-1]):
-            self._ended(sandbox.identity, message.exit_status)
-
-    async def _leave(self, sandbox_id: str) -> None:
-        """As the daemon stops. Under `serve`, the sandbox's names and approvals stay for the next one."""
-        if self._roster is None:
-            await self._detach(messages.Detach(sandbox_id))
-        else:
-            await self._remove(sandbox_id, ["proxy", "broker"])
-
-    async def _remove(self, sandbox_id: str, roles: Sequence[Role]) -> _Sandbox | None:
-        async with self._workers.wiring:
-            sandbox, informed = self._sandboxes.pop(sandbox_id, None), self._workers.ready(roles)
-        if sandbox is not None:
-            sandbox.watcher.cancel()
-            for child in informed:
-                await tell(child, messages.RemoveSandbox(sandbox_id))
-        return sandbox
-
-    def _ended(self, sandbox: Identity, exit_status: int | None) -> None:
+    def _record_reload(self, by: str, before: Edition) -> None:
+        outcome = "refused" if self._edition is before else "loaded"
+        fields = {"kind": "reload", "by": by, "state": outcome, "previous": before.policy.digest}
         try:
-            Recorder(self._journal, sandbox).event("end", exit_status=exit_status)
-        except RecordNotWritten as error:
+            self._journal.append(
+                self._journal.new_record() | {"node": self._journal.node, **fields, "policy": self._journal.policy}
+            )
+        except GatekeeperError as error:
             say(str(error))
-        if self._roster is not None:
-            self._roster.remove(sandbox.id)
+
+    def _publish(self) -> None:
+        edition = self._edition
+        authorities.publish(self._state, edition.authorities[0], None if self._is_private else edition.trusted)
+        if not self._is_private:
+            storage.admit_others(self._state, is_open=bool(edition.config.launchers))
+
+    async def _open_secret(self, sections: tuple[str, ...], message: messages.OpenSecret) -> messages.SecretFile:
+        return await self._edition.secrets.open(sections, message)
+
+    async def _open_syslog(self, message: messages.OpenSyslog) -> messages.SecretFile:
+        return messages.SecretFile(self._edition.secrets.open_syslog(message.channel))
+
+    async def _open_records(self, seat: Seat, _: messages.OpenRecords) -> messages.RecordFiles:
+        try:
+            return self._shelf.open_files(readable=seat == _CONTROL)
+        except OSError as error:
+            raise self._state.unusable(error) from None
+
+    async def _open_grant_key(self, _: messages.ReloadKeys) -> messages.SecretFile:
+        try:
+            return messages.SecretFile(Descriptor(os.open(self._state.grant_key, os.O_RDONLY)))
+        except OSError as error:
+            raise self._state.unusable(error) from None
 
     async def _status(self, _: messages.GetStatus) -> messages.Status:
         async with self._workers.wiring:
-            running = self._workers.ready()
-        processes = [messages.Process(child.role, child.pid) for child in running]
+            seats = self._workers.seats
+        answers = await self._workers.roll_call()
+        processes = [messages.Process(seat.role, pid, pong.counts) for seat, (pid, pong) in answers.items()]
+        own = [*self._journal.counts.items(), (("restarts",), self._workers.restarts)]
         return messages.Status(
-            ready=len(running) == len(self._workers.roles),
+            ready=len(answers) == len(seats) and not self._stop.is_set(),
             daemon=self._id,
             version=__version__,
             node=self._journal.node,
-            policy=self._policy.digest,
+            policy=self._edition.policy.digest,
             sandboxes=len(self._sandboxes),
-            processes=[messages.Process("supervisor", os.getpid()), *processes],
-            warning=self._policy.announcement(),
+            processes=[messages.Process("supervisor", os.getpid(), own), *processes],
+            warning=self._edition.policy.announcement(),
+            reload_problem=self._reload_problem,
         )
+
+
+def _chat_settings(config: Config) -> tuple[object, ...]:
+    """Empty if there is no chat process."""
+    return (config.notify, config.web, config.people, config.upstream) if config.notify or config.web else ()

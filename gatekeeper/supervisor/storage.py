@@ -4,48 +4,35 @@ import fcntl
 import os
 import secrets
 import socket
+import stat
 from contextlib import suppress
 from pathlib import Path
 
-from gatekeeper import limits, trust
-from gatekeeper.config.schema import Web
+from gatekeeper import limits
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc.client import Client, NoDaemon
 from gatekeeper.linux import confine, namespaces
 from gatekeeper.linux.files import Descriptor, short_path
 from gatekeeper.policy import grants
+from gatekeeper.policy.names import split_authority
 from gatekeeper.state import StateDir, create_once
 
 
-def prepare(state: StateDir) -> str:
-    """Create whatever is missing, keys included. Gives the CA's certificate."""
+def prepare(state: StateDir) -> None:
     state.create()
     create_once(state.grant_key, grants.key_file(secrets.token_bytes(32)), 0o600)
-    if not state.ca_key.exists():
-        from gatekeeper.certificates import new_authority  # slow to import, and needed only once
-
-        create_once(state.ca_key, new_authority(), 0o600)
-        state.ca_certificate.unlink(missing_ok=True)
-    certificates = trust.certificates_in(state.ca_key)
-    if not certificates:
-        raise GatekeeperError(f"{state.ca_key} holds no certificate. Restore it, or delete it to get a new CA.")
-    create_once(state.ca_certificate, certificates[0].encode(), 0o644)
     if namespaces.is_real_root():
         folder = state.database.parent
         for path in (folder, *folder.iterdir()):
-            try:
+            with suppress(FileNotFoundError):  # another daemon's write-ahead log, just removed
                 os.chown(path, *confine.account("control"), follow_symlinks=False)
-            except FileNotFoundError:
-                continue  # another daemon's write-ahead log, just removed
-    return certificates[0]
 
 
-def open_for_appending(path: Path) -> Descriptor:
-    return Descriptor(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600))
-
-
-def open_for_reading(path: Path) -> Descriptor:
-    return Descriptor(os.open(path, os.O_RDONLY))
+def admit_others(state: StateDir, *, is_open: bool) -> None:
+    """Let other users reach the socket, which then asks the kernel who they are. They can read nothing private."""
+    state.serve_socket.chmod(0o666 if is_open else 0o600)
+    if is_open:
+        state.path.chmod(stat.S_IMODE(state.path.stat().st_mode) | 0o011)
 
 
 def lock_for_serving(state: StateDir) -> Descriptor:
@@ -70,12 +57,13 @@ def listen(path: Path) -> Descriptor:
     return Descriptor(listener.detach())
 
 
-def listen_for_web(web: Web) -> Descriptor:
-    family = socket.AF_INET6 if ":" in web.address[0] else socket.AF_INET
+def listen_on(address: str, key: str) -> Descriptor:
+    host, port = split_authority(address)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return Descriptor(socket.create_server(web.address, family=family, backlog=limits.WEB_CONNECTIONS).detach())
+        return Descriptor(socket.create_server((host, port), family=family, backlog=limits.WEB_CONNECTIONS).detach())
     except OSError as error:
-        raise GatekeeperError(f"web.listen: cannot listen on {web.listen}: {os.strerror(error.errno or 0)}") from None
+        raise GatekeeperError(f"{key}: cannot listen on {address}: {os.strerror(error.errno or 0)}") from None
 
 
 def running_private_daemons(state: StateDir) -> list[str]:

@@ -121,6 +121,14 @@ class Daemon:
     def __getattr__(self, name):
         return getattr(self.command, name)
 
+    def reload(self, config: str) -> subprocess.CompletedProcess:
+        self.command.config(config).replace(self.process.args[-1])
+        return self.command("reload")
+
+    def stop(self):
+        self.process.terminate()
+        assert self.process.wait(30) == 0
+
     def pids(self) -> dict[str, int]:
         status = json.loads(self.command("status", "--json").stdout)
         return {process["role"]: process["pid"] for process in status["processes"]}

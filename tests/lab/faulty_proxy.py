@@ -46,7 +46,7 @@ class Attempts:
     def __init__(self, proxy, sandbox):
         self.proxy, self.sandbox = proxy, sandbox
         self.control, self.broker = proxy.peers["control"], proxy.peers["broker"]
-        self.audit = proxy.journal._audit._descriptor.fileno()
+        self.audit = proxy.journal.files().audit.fileno()
 
     async def connect(self, address):
         socket.create_connection((address, 80), 5).close()

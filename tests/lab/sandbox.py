@@ -47,7 +47,8 @@ class Sandbox:
         """Run a script in the sandbox."""
         self.process.stdin.write(
             f"sh -c {shlex.quote(script)} </dev/null >/tmp/.out 2>/tmp/.err; "
-            "echo $? $(wc -c </tmp/.out) $(wc -c </tmp/.err); cat /tmp/.out /tmp/.err\n".encode()
+            "echo $? $(wc -c </tmp/.out) $(wc -c </tmp/.err); "
+            "if [ -s /tmp/.out ] || [ -s /tmp/.err ]; then cat /tmp/.out /tmp/.err; fi\n".encode()
         )
         self.process.stdin.flush()
         header = self.process.stdout.readline()

@@ -1,0 +1,19 @@
+import click
+
+from gatekeeper.cli.daemons import find
+from gatekeeper.cli.options import state_option
+from gatekeeper.ipc import messages
+from gatekeeper.ipc.client import Client
+from gatekeeper.ipc.wire import Done
+from gatekeeper.state import StateDir
+
+
+@click.command()
+@click.argument("sandbox")
+@state_option
+def detach(sandbox: str, state: StateDir) -> None:
+    """Release a sandbox. Its processes keep running, with no network."""
+    path, sandbox_id = find(state, sandbox)
+    with Client(path) as client:
+        client.call(messages.Detach(sandbox_id), Done)
+    click.echo(f"detached {sandbox_id}")

@@ -1,0 +1,47 @@
+from typing import Any
+
+import click
+import msgspec
+
+from gatekeeper.approval import timestamp
+from gatekeeper.cli.daemons import sandboxes
+from gatekeeper.cli.options import json_option, print_json, state_option
+from gatekeeper.state import StateDir
+from gatekeeper.text import printable
+
+
+@click.command()
+@json_option
+@state_option
+def ps(as_json: bool, state: StateDir) -> None:
+    """List the running sandboxes, oldest first."""
+    rows: list[dict[str, Any]] = [
+        msgspec.structs.asdict(row.sandbox)
+        | {
+            "started": timestamp(row.created),
+            "command": row.command,
+            "pid": row.pid,
+            "attached": row.attached,
+            "cut": row.cut,
+        }
+        for _, row in sandboxes(state)
+    ]
+    if as_json:
+        print_json(rows)
+        return
+    table = [["ID", "STARTED", "NETWORK", "USER", "PRINCIPAL", "LABELS", "COMMAND"]]
+    for row in rows:
+        labels = ",".join(f"{key}={value}" for key, value in row["labels"].items())
+        cells = [
+            row["id"],
+            row["started"],
+            "cut" if row["cut"] else "on",
+            row["user"],
+            row["principal"],
+            labels,
+            row["command"],
+        ]
+        table.append([printable(cell) or "-" for cell in cells])
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for cells in table:
+        click.echo("  ".join(map(str.ljust, cells, widths)).rstrip())

@@ -1,0 +1,72 @@
+"""Records, as a terminal shows them."""
+
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from gatekeeper.policy.names import join_authority
+from gatekeeper.text import counted
+
+_SHOWN_REFUSALS = 20
+
+
+def summary_lines(summary: dict[str, Any]) -> Iterator[str]:
+    labels = "".join(f" {key}={value}" for key, value in (summary.get("labels") or {}).items())
+    yield f"sandbox {summary.get('sandbox')} for {summary.get('principal')} (as {summary.get('user')}){labels}"
+    yield f"started {summary.get('started')}: {shlex.join(map(str, summary.get('command') or ()))}"
+    status = "" if summary["exit_status"] is None else f", with exit status {summary['exit_status']}"
+    yield f"ended   {summary['ended']}{status}" if summary["ended"] else "no end is recorded"
+    yield "reached:" if summary["reached"] else "reached nothing"
+    for entry in summary["reached"]:
+        amounts = (
+            f"{counted(entry['crossings'], 'crossing')}, {entry['bytes_sent']} bytes out, {entry['bytes_received']} in"
+        )
+        notes = [
+            f", {words} {', '.join(map(str, entry[key]))}"
+            for words, key in (("with", "credentials"), ("approved by", "approvers"))
+            if entry[key]
+        ]
+        yield f"  {entry['host']}: {amounts}{''.join(notes)}"
+    if summary["approvals"]:
+        yield "approvals:"
+    for entry in summary["approvals"]:
+        yield f"  {entry['id']} {entry['state']} by {entry['approver']}, under rule '{entry['rule']}'"
+    if summary["refused"]:
+        yield "refused:"
+    for entry in summary["refused"][:_SHOWN_REFUSALS]:
+        yield f"  {entry['host']}: {entry['reason']} ({entry['severity']}, {counted(entry['count'], 'time')})"
+    if len(summary["refused"]) > _SHOWN_REFUSALS:
+        yield f"  and {len(summary['refused']) - _SHOWN_REFUSALS} more"
+
+
+def describe(record: dict[str, Any]) -> str:
+    field = record.get
+    start = f"{field('time')} {str(field('sandbox') or '-')[:8]:<8}"
+    if "decision" not in record:
+        return f"{start} {field('kind')!s:<5} {_event(record)}"
+    where = join_authority(str(field("host")), None if field("kind") == "dns" else field("port"))
+    if "bytes_sent" in record:
+        outcome = [
+            field("status"),
+            f"{field('bytes_sent')} bytes out",
+            f"{field('bytes_received')} in",
+            field("error"),
+        ]
+        return f"{start} done  {field('kind')!s:<4} {where}: {', '.join(str(part) for part in outcome if part)}"
+    what = f"{field('method')} {where}{field('path')}" if "method" in record else where
+    notes = [f"{name}={record[name]}" for name in ("credential", "approval", "severity", "count") if name in record]
+    return " ".join([f"{start} {field('decision')!s:<5} {field('kind')!s:<4} {what}: {field('reason')}", *notes])
+
+
+def _event(record: dict[str, Any]) -> str:
+    match record:
+        case {"kind": "start", "command": list(command)}:
+            return f"{shlex.join(map(str, command))} (for {record.get('principal')})"
+        case {"kind": "end", "exit_status": status}:
+            return "released" if status is None else f"exit status {status}"
+        case {"kind": "approval", "approval": approval, "state": state, "approver": approver}:
+            what = f"may not be decided by {approver}" if state == "refused" else f"{state} by {approver}"
+            scope = " for the whole host" if record.get("standing") else ""
+            note = f": {record['note']}" if "note" in record else ""
+            return f"{approval} {what}{scope}, via {record.get('channel') or record.get('via')}{note}"
+    return str(record.get("name") or record.get("note") or record.get("file") or "")

@@ -1,0 +1,26 @@
+import click
+
+from gatekeeper import limits
+from gatekeeper.cli.daemons import serving
+from gatekeeper.cli.options import state_option
+from gatekeeper.errors import UsageError
+from gatekeeper.ipc import messages
+from gatekeeper.state import StateDir
+from gatekeeper.text import printable
+
+
+@click.command()
+@state_option
+def reload(state: StateDir) -> None:
+    """Have the daemon read its configuration again. A bad one changes nothing, and exits 2."""
+    reload_daemon(state)
+
+
+def reload_daemon(state: StateDir) -> None:
+    with serving(state) as client:
+        outcome = client.call(messages.Reload(), messages.Reloaded, limits.RELOAD_SECONDS)
+    if not outcome.is_loaded:
+        raise UsageError(f"not reloaded; the old policy stays in force:\n{outcome.note}")
+    click.echo(f"reloaded: policy {outcome.policy}")
+    if outcome.note:
+        click.echo(f"gatekeeper: {printable(outcome.note)}", err=True)

@@ -1,0 +1,140 @@
+"""Prometheus metrics and the health check. No label comes from a sandbox, so none can grow."""
+
+import asyncio
+import socket
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
+from itertools import product
+
+from gatekeeper import limits
+from gatekeeper.control.store import Store
+from gatekeeper.errors import GatekeeperError
+from gatekeeper.ipc import messages
+from gatekeeper.tasks import Acceptor, Tasks
+
+# What the workers count, by the first word of its key; the rest are its labels' values.
+COUNTERS = {
+    "crossings": ("Attempts to get out", ("kind", "decision")),
+    "violations": ("Violations", ("severity",)),
+    "failures": ("Allowed crossings that did not get through", ()),
+    "bytes": ("Bytes of finished crossings, from and to the sandboxes", ("direction",)),
+    "record_failures": ("Records that could not be written", ()),
+    "restarts": ("Workers that were replaced", ()),
+}
+_KINDS = ("http", "tls", "tcp", "dns", "connect", "udp", "icmp", "ip", "lost", "publish", "scrub", "budget")
+_VALUES = {
+    "kind": _KINDS,
+    "decision": ("allow", "ask", "deny"),
+    "severity": ("low", "high", "critical"),
+    "direction": ("sent", "received"),
+}
+_CONNECTIONS = 32
+
+
+class Metrics:
+    def __init__(
+        self, listener: socket.socket, status: Callable[[], Awaitable[messages.Status]], store: Store, daemon: str
+    ) -> None:
+        self._status = status
+        self._store = store
+        self._daemon = daemon
+        self._by_process: dict[int, dict[tuple[str, ...], int]] = {}
+        self._totals = Counter[tuple[str, ...]]()
+        self._tasks = Tasks()
+        self._open: dict[socket.socket, asyncio.Task[None]] = {}
+        self._acceptor = Acceptor(listener, self._accepted)
+
+    def _accepted(self, sock: socket.socket) -> None:
+        if len(self._open) >= _CONNECTIONS:
+            self._open.pop(next(iter(self._open))).cancel()
+        self._open[sock] = self._tasks.start(self._serve(sock))
+        self._open[sock].add_done_callback(lambda _: self._closed(sock))
+
+    def _closed(self, sock: socket.socket) -> None:
+        self._open.pop(sock, None)
+        sock.close()
+
+    async def _serve(self, sock: socket.socket) -> None:
+        loop, head = asyncio.get_running_loop(), b""
+        with suppress(OSError):
+            async with asyncio.timeout(limits.WEB_SECONDS):
+                while b"\n\n" not in head.replace(b"\r", b""):
+                    if len(head) > limits.HTTP_HEAD_BYTES or not (data := await loop.sock_recv(sock, 4096)):
+                        return
+                    head += data
+                method, target, *_ = [*head.split(maxsplit=2), b"", b""]
+                status, body = await self._answer(target.partition(b"?")[0])
+                fields = f"Content-Type: text/plain; version=0.0.4; charset=utf-8\r\nContent-Length: {len(body)}"
+                start = f"HTTP/1.1 {status}\r\n{fields}\r\nConnection: close\r\n\r\n".encode()
+                await loop.sock_sendall(sock, start if method == b"HEAD" else start + body)
+
+    async def _answer(self, path: bytes) -> tuple[str, bytes]:
+        if path not in (b"/metrics", b"/healthz"):
+            return "404 Not Found", b"the pages are /metrics and /healthz\n"
+        with suppress(GatekeeperError):
+            status = await self._status()
+            if path == b"/metrics":
+                return "200 OK", await self._exposition(status)
+            if status.ready:
+                return "200 OK", b"ok\n"
+        return "503 Service Unavailable", b"not every process answers\n"
+
+    async def _exposition(self, status: messages.Status) -> bytes:
+        from prometheus_client import CollectorRegistry, generate_latest  # slow to import
+        from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+        self._add_up(status)
+        gauges = {
+            "healthy": ("1 if every process answers", status.ready),
+            "sandboxes": ("Sandboxes attached", status.sandboxes),
+            "observing": ("1 if any refusal is only observed", status.warning is not None),
+            "reload_failed": ("1 if the last reload failed", status.reload_problem is not None),
+            **await self._queues(),
+        }
+        families: list[Metric] = [GaugeMetricFamily(f"gatekeeper_{name}", *gauge) for name, gauge in gauges.items()]
+        families.append(info := GaugeMetricFamily("gatekeeper_info", "What is running", labels=["version", "policy"]))
+        info.add_metric([status.version, status.policy], 1)
+        for name, (about, labels) in COUNTERS.items():
+            families.append(counter := CounterMetricFamily(f"gatekeeper_{name}", about, labels=labels))
+            for values in product(*(_VALUES[label] for label in labels)):
+                counter.add_metric(values, self._totals[name, *values])
+
+        class Collector:
+            def collect(self) -> Iterator[Metric]:
+                return iter(families)
+
+        registry = CollectorRegistry()
+        registry.register(Collector())
+        return generate_latest(registry)
+
+    def _add_up(self, status: messages.Status) -> None:
+        """So that a total does not fall when one worker is replaced."""
+        for process in status.processes:
+            before = self._by_process.get(process.pid, {})
+            counts = self._by_process[process.pid] = {key: count for key, count in process.counts if _is_known(key)}
+            self._totals.update({key: max(0, count - before.get(key, 0)) for key, count in counts.items()})
+        if status.ready:
+            self._by_process = {process.pid: self._by_process[process.pid] for process in status.processes}
+
+    async def _queues(self) -> dict[str, tuple[str, float]]:
+        async with self._store.transaction() as database:
+            query = "SELECT count(*) FROM approvals WHERE state = 'pending' AND daemon = ?"
+            [(pending,)] = await database.execute_fetchall(query, [self._daemon])
+            query = "SELECT count(*), min(created) FROM outbox WHERE daemon = ?"
+            [(waiting, oldest)] = await database.execute_fetchall(query, [self._daemon])
+        return {
+            "approvals_pending": ("Requests that wait for a person", pending),
+            "outbox_messages": ("Messages not yet delivered to a channel", waiting),
+            "outbox_oldest_seconds": ("The age of the oldest of them", time.time() - oldest if oldest else 0),
+        }
+
+
+def _is_known(key: tuple[str, ...]) -> bool:
+    labels = COUNTERS[key[0]][1] if key and key[0] in COUNTERS else None
+    return (
+        labels is not None
+        and len(labels) == len(key) - 1
+        and all(v in _VALUES[name] for name, v in zip(labels, key[1:], strict=True))
+    )

@@ -1,0 +1,126 @@
+"""Watching the file of violations: raising alerts, and cutting sandboxes off.
+
+It reads the file, not messages, so that what it tells is what was recorded, and a restart misses nothing.
+"""
+
+import asyncio
+import logging
+import math
+import os
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+import msgspec
+
+from gatekeeper import limits
+from gatekeeper.alert import Alert, Merger
+from gatekeeper.approval import timestamp
+from gatekeeper.config.daemon_schema import Cut
+from gatekeeper.control.outbox import Outbox
+from gatekeeper.control.sandbox import ControlledSandbox
+from gatekeeper.control.store import Store
+from gatekeeper.errors import GatekeeperError
+from gatekeeper.records import chain
+from gatekeeper.records.following import whole_lines
+from gatekeeper.records.journal import Journal
+
+_log = logging.getLogger(__name__)
+_LOOK_SECONDS = 0.1
+_LOOKED_BACK_BYTES = 4 * limits.MIB
+_LOOKED_BACK_SECONDS = 3600.0
+
+
+class Sentry:
+    """`cut` is called with a sandbox and the reason."""
+
+    def __init__(
+        self,
+        journal: Journal,
+        store: Store,
+        outbox: Outbox,
+        sandboxes: dict[str, ControlledSandbox],
+        cut: Callable[[str, str], Awaitable[object]],
+    ) -> None:
+        self.thresholds = Cut()
+        self._journal = journal
+        self._store = store
+        self._outbox = outbox
+        self._sandboxes = sandboxes
+        self._cut = cut
+        self._mark = chain.daemon_mark(outbox.daemon)
+        self._merger = Merger()
+        self._files = journal.files()
+        self._offset = self._size()
+        self._seen = 0  # the last record that was dealt with
+        self._untold: list[Alert] = []
+        self._looking = asyncio.Lock()
+
+    async def run(self) -> None:
+        async with self._store.transaction() as database:
+            rows = await database.execute_fetchall("SELECT seq FROM watched WHERE daemon = ?", [self._mark])
+            for (self._seen,) in rows:
+                self._offset = max(0, self._offset - _LOOKED_BACK_BYTES)
+        saved = None
+        while True:
+            is_wanted = self._outbox.takes_alerts or self.thresholds != Cut()
+            try:
+                if is_wanted:
+                    await self.look()
+                    saved = saved or await self._save()
+                else:
+                    self._files = self._journal.files()
+                    self._offset = self._size()
+            except GatekeeperError as error:
+                _log.error("%s", error)
+                await asyncio.sleep(5)
+            await asyncio.sleep(_LOOK_SECONDS if is_wanted else 1)
+
+    async def look(self, *, is_last: bool = False) -> None:
+        async with self._looking:
+            current = self._journal.files()
+            await self._read_on()
+            if current is not self._files:  # and nobody writes to the old one any more
+                self._files, self._offset = current, 0
+                await self._read_on()
+            self._untold += self._merger.summaries(math.inf if is_last else time.monotonic())
+            if self._untold:
+                await self._save()
+
+    async def _read_on(self) -> None:
+        prefix, oldest = f'{{"format":1,"id":"{self._mark}.'.encode(), timestamp(time.time() - _LOOKED_BACK_SECONDS)
+        while True:
+            lines, offset = whole_lines(self._files.readable[1].fileno(), self._offset)
+            if offset == self._offset:
+                return
+            self._offset = offset
+            for line in lines:
+                with suppress(msgspec.DecodeError):
+                    alert = msgspec.json.decode(line, type=Alert) if line.startswith(prefix) else None
+                    if alert is not None and alert.seq > self._seen and alert.time >= oldest:
+                        await self._take(alert)
+            await asyncio.sleep(0)
+
+    async def _take(self, alert: Alert) -> None:
+        self._seen = alert.seq
+        if self._outbox.wants(alert) and self._merger.is_news(alert, time.monotonic()):
+            self._untold = [*self._untold[-limits.QUEUED_ALERTS :], alert]
+        sandbox = self._sandboxes.get(alert.sandbox)
+        if (
+            sandbox is not None
+            and not sandbox.judge.is_cut
+            and (why := sandbox.tally.reason_to_cut(alert, self.thresholds))
+        ):
+            await self._cut(alert.sandbox, why)
+
+    async def _save(self) -> bool:
+        async with self._store.transaction() as database:
+            for alert in self._untold:
+                await self._outbox.raise_alert(database, alert)
+            row = self._mark, self._seen or self._journal.last_seq(), time.time()
+            await database.execute("INSERT OR REPLACE INTO watched VALUES (?, ?, ?)", row)
+        self._untold = []
+        return True
+
+    def _size(self) -> int:
+        return os.fstat(self._files.readable[1].fileno()).st_size

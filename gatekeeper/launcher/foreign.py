@@ -1,0 +1,31 @@
+"""Asking a daemon to attach a network namespace that something else made."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from gatekeeper.errors import GatekeeperError
+from gatekeeper.ipc import messages
+from gatekeeper.launcher.launch import Launch
+from gatekeeper.linux.files import Descriptor
+from gatekeeper.text import clipped
+
+_COMMAND_WORDS = 64
+
+
+def attachment(
+    claims: messages.Claims, *, pid: int | None = None, path: Path | None = None, ticket: str | None = None
+) -> messages.Attach:
+    """By a process in it, or else by its file."""
+    name = Path(f"/proc/{pid}/ns/net") if path is None else path.absolute()
+    try:
+        process = None if pid is None else Descriptor(os.pidfd_open(pid))
+        namespace = Descriptor(os.open(name, os.O_RDONLY | os.O_NONBLOCK))
+    except OSError as error:
+        raise GatekeeperError(f"cannot open the namespace of {path or f'process {pid}'}: {error.strerror}") from None
+    command: list[str] = []
+    with suppress(OSError):
+        words = Path(f"/proc/{pid}/cmdline").read_bytes().decode(errors="backslashreplace").split("\0")[:-1]
+        command = [clipped(word, 512) for word in words[:_COMMAND_WORDS]]
+    lasting = None if path is None else os.fsencode(name).decode(errors="replace")
+    return messages.Attach(claims, namespace, process, Launch(command), is_foreign=True, path=lasting, ticket=ticket)

@@ -1,0 +1,57 @@
+"""Asking the kernel what a descriptor or a peer is, and whose."""
+
+import fcntl
+import grp
+import os
+import pwd
+import socket
+import struct
+from contextlib import suppress
+from pathlib import Path
+
+from gatekeeper.linux.files import Descriptor
+
+_NS_GET_USERNS, _NS_GET_PARENT, _NS_GET_NSTYPE, _NS_GET_OWNER_UID = 0xB701, 0xB702, 0xB703, 0xB704
+_SO_PEERGROUPS = 59
+_MOST_GROUP_BYTES = 1024  # all that Python's getsockopt will take
+
+
+def is_network(descriptor: int) -> bool:
+    """The device is checked first, since a file of the caller's own making could answer any ioctl."""
+    is_namespace = os.fstat(descriptor).st_dev == Path("/proc/self/ns/net").stat().st_dev
+    return is_namespace and fcntl.ioctl(descriptor, _NS_GET_NSTYPE) == os.CLONE_NEWNET
+
+
+def creator_of(namespace: int) -> int | None:
+    """The user who made the outermost user namespace above it. None if it belongs to this process's own."""
+    own, creator = Path("/proc/self/ns/user").stat(), None
+    current = Descriptor(fcntl.ioctl(namespace, _NS_GET_USERNS))
+    while not os.path.samestat(os.fstat(current.fileno()), own):
+        [creator] = struct.unpack("I", fcntl.ioctl(current.fileno(), _NS_GET_OWNER_UID, bytes(4)))
+        current = Descriptor(fcntl.ioctl(current.fileno(), _NS_GET_PARENT))
+    return creator
+
+
+def peer_of(sock: socket.socket) -> tuple[int, set[int]]:
+    """Its user and groups when it connected."""
+    _, uid, gid = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    try:
+        return uid, {gid, *memoryview(sock.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, _MOST_GROUP_BYTES)).cast("I")}
+    except OSError:  # too many
+        return uid, set(os.getgrouplist(user_name(uid), gid))
+
+
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
+def group_names(gids: set[int]) -> set[str]:
+    """Each by its number, and by its name if it has one."""
+    names = set(map(str, gids))
+    for gid in gids:
+        with suppress(KeyError):
+            names.add(grp.getgrgid(gid).gr_name)
+    return names

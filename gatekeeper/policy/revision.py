@@ -1,0 +1,37 @@
+"""Whether a crossing that is under way may go on, now that the policy has changed."""
+
+from ipaddress import ip_address
+
+from gatekeeper.policy.content import BodyNeeded, Content
+from gatekeeper.policy.judge import Judge
+from gatekeeper.policy.model import Verdict, refusal
+from gatekeeper.policy.site import Site
+
+
+def objection(
+    judge: Judge, before: Site, verdict: Verdict, content: Content | None, address: str | None, now: float
+) -> Verdict | None:
+    """`verdict` is what `before` said; `content` is None for a tunnel."""
+    site = judge.site(before.host, before.port)
+    try:
+        new = site.judge_connection(now) if content is None else site.judge_request(content.afresh(), now)
+    except BodyNeeded:
+        return _changed("a rule now needs its body")
+    if new.decision == "deny":
+        return new
+    if new.decision == "ask" and (verdict.decision, verdict.rules) != ("ask", new.rules):
+        return _changed("it now needs an approval")
+    if content is None and before.is_raw(now) and not site.is_raw(now):
+        return _changed("raw TCP is no longer allowed there")
+    if verdict.credential not in (None, new.credential) or not set(new.budgets) <= set(verdict.budgets):
+        return _changed("its credential or budget is another")
+    rules = site.deciding(new)
+    if {rule.spec.connect_to for rule in rules} - {None} != {
+        rule.spec.connect_to for rule in before.deciding(verdict)
+    } - {None}:
+        return _changed("its host leads elsewhere")
+    return judge.vet_address(ip_address(address), site.port, rules, is_own=False) if address else None
+
+
+def _changed(how: str) -> Verdict:
+    return refusal(f"the rules were reloaded, and {how}", "Connect again.", "low")

@@ -1,0 +1,67 @@
+"""How each line is tied to all before it. No I/O.
+
+A line ends with its number and a MAC of the previous line's MAC and its own text. Each writing process has a
+key of its own, derived from the one on disk, so none can remake a line of another's or one from before its time.
+"""
+
+import hashlib
+import re
+from typing import NamedTuple
+
+FIRST = b"0" * 32  # what the first line follows
+
+# A line's `mishaps` say what went wrong just before it was written.
+TORN = 1  # a line was cut short
+UNCOPIED = 2  # the last violation did not reach the file of violations
+
+END_OF_TORN = b"!\n"  # a line break alone could make a record of a line that lacked only that
+
+_TAIL = re.compile(rb'(?:,"mishaps":([1-3]))?,"seq":([0-9]{1,19}),"mac":"([0-9a-f]{32})"\}\n')
+_WRITER = re.compile(rb'\{"format":1,"id":"([0-9a-z]+\.([0-9a-f]{1,16})\.[0-9a-f]+)-')
+_MAC_FIELD = len(b',"mac":""}\n') + len(FIRST)
+
+
+class Link(NamedTuple):
+    seq: int
+    mac: bytes
+    mishaps: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.seq}:{self.mac.decode()}"
+
+
+def writer_name(daemon: str, after: int, nonce: str) -> str:
+    """`after` is the last line that it could not have written."""
+    return f"{daemon_mark(daemon)}.{after:x}.{nonce}"
+
+
+def daemon_mark(daemon: str) -> str:
+    """Every `serve` has the same one, since each carries on from the last."""
+    return "s" if daemon.startswith("serve-") else f"r{daemon[-10:]}"
+
+
+def writer_key(key: bytes, writer: str) -> bytes:
+    return hashlib.blake2b(writer.encode(), key=key, digest_size=32, person=b"gatekeeper-log-1").digest()
+
+
+class Signer:
+    def __init__(self, key: bytes) -> None:
+        self._keyed = hashlib.blake2b(key=key, digest_size=len(FIRST) // 2)
+
+    def mac(self, previous: bytes, text: bytes) -> bytes:
+        state = self._keyed.copy()
+        state.update(previous + text)
+        return state.hexdigest().encode()
+
+
+def link_of(line: bytes) -> Link | None:
+    """What a line says of itself."""
+    match = _TAIL.search(line, max(0, len(line) - 96))
+    return match and Link(int(match[2]), match[3], int(match[1] or 0))
+
+
+def follows(key: bytes, previous: bytes, line: bytes, link: Link) -> bool:
+    writer = _WRITER.match(line)
+    if writer is None or link.seq <= int(writer[2], 16):
+        return False
+    return Signer(writer_key(key, writer[1].decode())).mac(previous, line[:-_MAC_FIELD]) == link.mac

@@ -1,0 +1,109 @@
+"""Choosing records, and summing up those of one run. No I/O."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from gatekeeper.policy.names import join_authority
+from gatekeeper.policy.patterns import HostIndex
+
+type Record = dict[str, Any]
+
+SEVERITIES = ("low", "high", "critical")
+
+_OPEN_CROSSINGS = 100_000
+
+
+@dataclass
+class Filter:
+    """Times are in the records' own form. Each kind of test must pass, by any of its values; labels by all."""
+
+    sandboxes: tuple[str, ...] = ()
+    labels: dict[str, str] = field(default_factory=dict)
+    principals: tuple[str, ...] = ()
+    hosts: tuple[str, ...] = ()
+    decisions: tuple[str, ...] = ()
+    severity: str | None = None
+    since: str = ""
+    until: str | None = None
+
+    def select(self, records: Iterable[Record]) -> Iterator[Record]:
+        """A crossing's second line goes with its first."""
+        hosts, chosen = HostIndex[None](), dict[str, None]()
+        hosts.add(self.hosts, None)
+        for record in records:
+            if "bytes_sent" in record and chosen.pop(str(record.get("id")), False) is None:
+                yield record
+            elif ("bytes_sent" not in record or self == Filter()) and self._passes(record, hosts):
+                if record.get("decision") == "allow":
+                    chosen[str(record.get("id"))] = None
+                    if len(chosen) > _OPEN_CROSSINGS:
+                        del chosen[next(iter(chosen))]
+                yield record
+
+    def _passes(self, record: Record, hosts: HostIndex[None]) -> bool:
+        time, labels, severity = str(record.get("time")), record.get("labels"), record.get("severity")
+        return (
+            (not self.sandboxes or str(record.get("sandbox")).startswith(self.sandboxes))
+            and (not self.labels or (isinstance(labels, dict) and self.labels.items() <= labels.items()))
+            and (not self.principals or record.get("principal") in self.principals)
+            and (not self.hosts or _is_among(record.get("host") or record.get("name"), hosts))
+            and (not self.decisions or record.get("decision") in self.decisions)
+            and (self.severity is None or severity in SEVERITIES[SEVERITIES.index(self.severity) :])
+            and self.since <= time
+            and (self.until is None or time < self.until)
+        )
+
+
+def _is_among(host: object, hosts: HostIndex[None]) -> bool:
+    with suppress(ValueError):
+        return isinstance(host, str) and any(hosts.find(host))
+    return False
+
+
+def summary_of(records: Iterable[Record]) -> Record:
+    """Of one sandbox's records."""
+    summary: Record = {"exit_status": None, "ended": None}
+    reached: dict[str, Record] = {}
+    refused = Counter[tuple[str, str, str]]()
+    approvals: dict[str, Record] = {}
+    for record in records:
+        where = join_authority(str(record.get("host")), None if record.get("kind") == "dns" else record.get("port"))
+        for name in ("sandbox", "node", "user", "principal", "labels", "policy"):
+            if name in record:
+                summary.setdefault(name, record[name])
+        match record:
+            case {"kind": "start"}:
+                summary |= {
+                    "started": record.get("time"),
+                    "command": record.get("command"),
+                    "mounts": record.get("mounts"),
+                }
+            case {"kind": "end"}:
+                summary |= {"ended": record.get("time"), "exit_status": record.get("exit_status")}
+            case {"kind": "approval", "approval": str(approval), "state": "approved" | "denied" as state}:
+                approvals[approval] = {
+                    "id": approval,
+                    "state": state,
+                    "approver": record.get("approver"),
+                    "rule": record.get("rule"),
+                }
+            case {"decision": "allow", "bytes_sent": int(sent), "bytes_received": int(received)} if where in reached:
+                reached[where]["bytes_sent"] += sent
+                reached[where]["bytes_received"] += received
+            case {"decision": "allow", "reason": _} if "about" not in record:
+                counts = {"crossings": 0, "bytes_sent": 0, "bytes_received": 0}
+                entry = reached.setdefault(where, {"host": where, **counts, "credentials": [], "approvers": []})
+                entry["crossings"] += 1
+                for name, listed in (("credential", entry["credentials"]), ("approver", entry["approvers"])):
+                    if name in record and record[name] not in listed:
+                        listed.append(record[name])
+            case {"decision": "deny"}:
+                refused[where, str(record.get("severity")), str(record.get("reason"))] += record.get("count", 1)
+    gravest = sorted(refused.items(), key=lambda item: ({"critical": 0, "high": 1}.get(item[0][1], 2), -item[1]))
+    refusals = [
+        {"host": host, "severity": severity, "reason": why, "count": count} for (host, severity, why), count in gravest
+    ]
+    return summary | {"reached": list(reached.values()), "approvals": list(approvals.values()), "refused": refusals}

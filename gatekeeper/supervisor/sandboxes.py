@@ -1,0 +1,279 @@
+"""A daemon's sandboxes: attaching, resuming, cutting and releasing them."""
+
+import asyncio
+import os
+import secrets
+import shlex
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import msgspec
+from msgspec.structs import asdict
+
+from gatekeeper import limits
+from gatekeeper.errors import GatekeeperError
+from gatekeeper.ipc import messages
+from gatekeeper.linux.files import Descriptor, sealed_file
+from gatekeeper.policy.judge import Judge
+from gatekeeper.policy.model import Identity
+from gatekeeper.records.journal import Journal, RecordNotWritten
+from gatekeeper.records.recorder import Recorder
+from gatekeeper.supervisor import launches
+from gatekeeper.supervisor.attach import attach, reload_ruleset
+from gatekeeper.supervisor.authorities import Authority
+from gatekeeper.supervisor.children import say
+from gatekeeper.supervisor.edition import Edition
+from gatekeeper.supervisor.roster import Entry, Roster, locate, note_process, this_boot
+from gatekeeper.supervisor.ruleset import render
+from gatekeeper.supervisor.tickets import Tickets
+from gatekeeper.supervisor.workers import Seat, Workers, tell
+from gatekeeper.tasks import Tasks, until_readable
+from gatekeeper.text import clipped
+
+_EXIT_REPORT_SECONDS = 3.0  # how long a launcher has to report its command's status
+_LOOK_SECONDS = 1.0  # at a namespace that has only a name
+
+
+@dataclass
+class _Sandbox:
+    entry: Entry
+    namespace: Descriptor
+    listeners: messages.Listeners | None
+    ruleset: str
+    authority: Authority
+    proxy: int = 0
+    watcher: asyncio.Task[None] = field(init=False)
+
+    @property
+    def seats(self) -> list[Seat]:
+        """The proxy comes last, so that no traffic arrives before the others know its sandbox."""
+        return [Seat("control"), Seat("broker"), Seat("proxy", self.proxy)]
+
+
+class Sandboxes:
+    def __init__(
+        self, edition: Callable[[], Edition], workers: Workers, journal: Journal, roster: Roster | None, proxies: int
+    ) -> None:
+        self._edition = edition
+        self._workers = workers
+        self._journal = journal
+        self._roster = roster
+        self._proxies = proxies
+        self._all: dict[str, _Sandbox] = {}
+        self._arriving = Counter[str]()
+        self._tickets = Tickets()
+        self._tasks = Tasks()
+        self._is_closing = False
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def additions(self, seat: Seat) -> list[messages.AddSandbox]:
+        return [_addition(sandbox, seat) for sandbox in self._all.values() if seat in sandbox.seats]
+
+    def authorities_in_use(self) -> set[str]:
+        return {sandbox.authority.id for sandbox in self._all.values()}
+
+    async def prepare(self, message: messages.Prepare) -> messages.Provisions:
+        edition = self._edition()
+        provisions = edition.provisions(
+            Judge(edition.policy, launches.identify("", message.caller.user, message.claims))
+        )
+        ticket = (
+            self._tickets.issue(message.caller, message.claims, provisions.authority) if message.for_ticket else None
+        )
+        return msgspec.structs.replace(provisions, ticket=ticket)
+
+    async def attach(self, message: messages.Attach) -> messages.Attached:
+        if self._is_closing:
+            raise GatekeeperError("the daemon is stopping")
+        caller, claims, authority = message.caller, message.claims, message.authority
+        if message.ticket is not None:
+            caller, claims, authority, _ = self._tickets.redeem(message.ticket, caller)
+        theirs = sum(sandbox.entry.sandbox.user == caller.user for sandbox in self._all.values())
+        if theirs + self._arriving[caller.user] >= caller.max_sandboxes:
+            raise GatekeeperError(f"{caller.user} already has the most sandboxes allowed: {caller.max_sandboxes}")
+        self._arriving[caller.user] += 1
+        try:
+            return await self._attach(message, launches.identify(secrets.token_hex(8), caller.user, claims), authority)
+        finally:
+            self._arriving -= {caller.user: 1}
+
+    async def _attach(self, message: messages.Attach, identity: Identity, authority: str | None) -> messages.Attached:
+        edition, launch, inode = self._edition(), message.launch, os.fstat(message.namespace.fileno()).st_ino
+        judge = Judge(edition.policy, identity)
+        launches.check_published(launch.published.values(), judge)
+        if any(other.entry.namespace == inode for other in self._all.values()):
+            raise GatekeeperError("that namespace is attached already")
+        listeners, cookie = await attach(
+            message.namespace, judge, None if message.caller.is_owner else message.caller.uid
+        )
+        command = launches.recordable_command(launch.command, edition.config)
+        entry = Entry(
+            sandbox=identity,
+            boot=this_boot(),
+            namespace=inode,
+            cookie=cookie,
+            authority=authority or edition.authorities[0].id,
+            created=time.time(),
+            command=clipped(shlex.join(command), 200),
+            path=message.path if message.caller.is_owner else None,
+            is_foreign=message.is_foreign,
+            first_record=self._journal.place(),
+        )
+        if message.process is not None:
+            note_process(entry, message.process)
+        mode = "observe" if edition.policy.announcement() else "enforce"
+        fields = asdict(launch) | {"command": command, "mode": mode, "attached": message.is_foreign}
+        Recorder(self._journal, identity).event("start", **fields)
+        self._save(entry)
+        await self._admit(entry, message.namespace, message.process, listeners, judge)
+        return messages.Attached(identity.id)
+
+    async def resume(self) -> None:
+        """Give the sandboxes that outlived the last daemon their network back."""
+        for entry in self._roster.entries() if self._roster else ():
+            if (found := locate(entry)) is None:
+                self._ended(entry.sandbox, None)
+                continue
+            judge = Judge(self._edition().policy, entry.sandbox)
+            try:
+                listeners, _ = await attach(found[0], judge, cookie=entry.cookie)
+            except GatekeeperError as error:
+                say(f"sandbox {entry.sandbox.id} stays without a network: {error}")
+            else:
+                self._note(entry.sandbox, "resume")
+                await self._admit(entry, *found, listeners, judge)
+
+    async def detach(self, message: messages.Detach) -> None:
+        if sandbox := await self._remove(message.sandbox, slice(None, None, -1)):
+            self._ended(sandbox.entry.sandbox, message.exit_status)
+
+    async def cut(self, message: messages.Cut) -> None:
+        async with self._workers.wiring:
+            sandbox = self._all.get(message.sandbox)
+            if sandbox is None:
+                raise GatekeeperError("the sandbox has ended")
+            if sandbox.entry.cut == message.is_cut:
+                return
+            sandbox.entry.cut = message.is_cut
+            await asyncio.gather(*(tell(child, message) for child in self._workers.ready(sandbox.seats).values()))
+        if message.is_cut:
+            self._note(
+                sandbox.entry.sandbox,
+                "cut",
+                decision="deny",
+                host="",
+                port=None,
+                reason=message.reason,
+                severity="critical",
+            )
+        else:
+            self._note(sandbox.entry.sandbox, "restore", note=message.reason)
+        self._save(sandbox.entry)
+
+    async def describe(self, _: messages.GetSandboxes) -> messages.Listing:
+        rows = [
+            messages.SandboxRow(entry.sandbox, entry.created, entry.command, entry.pid, entry.is_foreign, entry.cut)
+            for entry in (sandbox.entry for sandbox in self._all.values())
+        ]
+        return messages.Listing(sealed_file(msgspec.json.encode(rows)))
+
+    async def reload_rulesets(self) -> None:
+        """The addresses that a sandbox's rules name are in its ruleset."""
+        for sandbox in list(self._all.values()):
+            await self._reload_ruleset(sandbox)
+
+    async def close(self, drain: float) -> None:
+        """As the daemon stops. Under `serve`, each sandbox's names and approvals stay for the next one."""
+        self._is_closing = True
+        if self._roster is None:
+            await asyncio.gather(*(self.detach(messages.Detach(sandbox)) for sandbox in list(self._all)))
+        else:
+            await asyncio.gather(*(self._remove(sandbox, slice(2, 0, -1), drain) for sandbox in list(self._all)))
+        await self._tasks.stop()
+
+    async def _admit(
+        self,
+        entry: Entry,
+        namespace: Descriptor,
+        process: Descriptor | None,
+        listeners: messages.Listeners,
+        judge: Judge,
+    ) -> None:
+        known = self._edition().authorities
+        authority = next((each for each in known if each.id == entry.authority), known[0])
+        sandbox = _Sandbox(entry, namespace, listeners, render(judge), authority)
+        async with self._workers.wiring:
+            load = Counter(other.proxy for other in self._all.values())
+            sandbox.proxy = min(range(self._proxies), key=load.__getitem__)
+            sandbox.watcher = self._tasks.start(self._release_when_gone(entry, process))
+            self._all[entry.sandbox.id] = sandbox
+            for seat, child in self._workers.ready(sandbox.seats).items():
+                await tell(child, _addition(sandbox, seat))
+        if judge.policy is not self._edition().policy:
+            await self._reload_ruleset(sandbox)
+
+    async def _reload_ruleset(self, sandbox: _Sandbox) -> None:
+        if (ruleset := render(Judge(self._edition().policy, sandbox.entry.sandbox))) != sandbox.ruleset:
+            try:
+                await reload_ruleset(sandbox.namespace, ruleset)
+                sandbox.ruleset = ruleset
+            except GatekeeperError as error:  # the proxy still refuses what is no longer allowed
+                say(f"sandbox {sandbox.entry.sandbox.id} keeps its old ruleset: {error}")
+
+    async def _release_when_gone(self, entry: Entry, process: Descriptor | None) -> None:
+        with suppress(OSError, GatekeeperError):  # not something that can be watched: release it now
+            while True:
+                await (until_readable(process.fileno()) if process else asyncio.sleep(_LOOK_SECONDS))
+                if not entry.is_foreign:
+                    await asyncio.sleep(_EXIT_REPORT_SECONDS)
+                if not entry.is_foreign or (found := locate(entry)) is None:
+                    break
+                if (process := found[1]) is not None:
+                    with suppress(GatekeeperError):
+                        note_process(entry, process)
+                    await asyncio.sleep(_LOOK_SECONDS)  # so that short-lived processes cannot keep it searching
+        self._tasks.start(self.detach(messages.Detach(entry.sandbox.id)))
+
+    async def _remove(self, sandbox_id: str, order: slice, drain: float = 0) -> _Sandbox | None:
+        async with self._workers.wiring:
+            sandbox = self._all.pop(sandbox_id, None)
+            if sandbox is None:
+                return None
+            informed = self._workers.ready(sandbox.seats[order])
+        sandbox.watcher.cancel()
+        sandbox.listeners = None  # so that new connections are refused once the proxy has closed its copies
+        for child in informed.values():
+            await tell(child, messages.RemoveSandbox(sandbox_id, drain), limits.CALL_SECONDS + drain)
+        return sandbox
+
+    def _save(self, entry: Entry) -> None:
+        if self._roster is not None:
+            self._roster.save(entry)
+
+    def _ended(self, sandbox: Identity, exit_status: int | None) -> None:
+        self._note(sandbox, "end", exit_status=exit_status)
+        if self._roster is not None:
+            self._roster.remove(sandbox.id)
+
+    def _note(self, sandbox: Identity, kind: str, **fields: object) -> None:
+        try:
+            Recorder(self._journal, sandbox).event(kind, **fields)
+        except RecordNotWritten as error:
+            say(str(error))
+
+
+def _addition(sandbox: _Sandbox, seat: Seat) -> messages.AddSandbox:
+    return messages.AddSandbox(
+        sandbox.entry.sandbox,
+        sandbox.proxy,
+        sandbox.entry.cut,
+        sandbox.authority.id,
+        sandbox.entry.first_record,
+        sandbox.listeners.copy() if seat.role == "proxy" and sandbox.listeners else None,
+        sandbox.authority.key.copy() if seat.role == "broker" else None,
+    )

@@ -1,0 +1,148 @@
+"""`gatekeeper log`: filters, following, summaries and the chain, on a real daemon's records."""
+
+import contextlib
+import hashlib
+import json
+import os
+import signal
+import subprocess
+import threading
+from functools import partial
+
+import pytest
+
+from tests.lab.approvals import held
+from tests.lab.waiting import eventually
+
+CONFIG = """
+    credentials:
+      forge: {from: env:FORGE_TOKEN, hosts: [api.forge.test]}
+    rules:
+      - {name: docs, hosts: [docs.forge.test]}
+      - {name: api, hosts: [api.forge.test], credential: forge}
+      - {name: deploys, hosts: [api.forge.test], methods: [POST], action: ask, credential: forge}
+      - {name: keys, hosts: [api.forge.test], paths: [/keys], action: deny, severity: critical}
+"""
+API = "https://api.forge.test"
+
+
+def logged(daemon, *flags):
+    done = daemon.command("log", "--json", *flags)
+    assert done.returncode == 0, done.stderr
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+def test_filters_and_the_summary(serve):
+    daemon = serve(CONFIG)
+    first = daemon.sandbox("--label", "team=web", "--principal", "pager")
+    first.get("https://docs.forge.test/"), first.resolve("other.test")
+    first.end()
+    second = daemon.sandbox("--label", "team=infra")
+    daemon.approve(approval := held(second.request("POST", API, body=b"12345")))
+    second.request("POST", API, body=b"12345"), second.get(API), second.get(f"{API}/keys")
+    second.end()
+    one, two = daemon.records(kind="start")
+    of_one, of_two = (daemon.records(sandbox=start["sandbox"]) for start in (one, two))
+
+    for flags in (
+        ["--sandbox", one["sandbox"][:6]],
+        ["--label", "team=web"],
+        ["--principal", "pager"],
+        ["--until", two["time"]],
+    ):
+        assert logged(daemon, *flags) == of_one
+    assert logged(daemon, "--since", two["time"]) == of_two
+    assert (logged(daemon, "--since", "10m"), logged(daemon, "--until", "2020-01-01")) == (daemon.records(), [])
+    assert logged(daemon, "--host", "*.FORGE.test", "--decision", "deny") == daemon.violations(rule="keys")
+    assert logged(daemon, "--decision", "allow") == daemon.records(decision="allow")
+    assert [len(logged(daemon, "--severity", each)) for each in ("high", "critical")] == [2, 1]
+    for flags in (
+        ["--since", "yesterday"],
+        ["--label", "team"],
+        ["--host", "https://a.test/"],
+        ["verify", "--expect", "7"],
+    ):
+        assert daemon.command("log", *flags).returncode == 2
+
+    summary = json.loads(daemon.command("log", "summary", "--json").stdout)
+    [reached] = summary["reached"]
+    assert (summary["sandbox"], summary["exit_status"]) == (two["sandbox"], 0)
+    assert [reached[key] for key in ("host", "crossings", "bytes_sent", "credentials", "approvers")] == [
+        "api.forge.test:443",
+        2,
+        5,
+        ["forge"],
+        ["root"],
+    ]
+    assert f"{approval} approved by root" in daemon.command("log", "summary").stdout
+    assert "other.test: no rule allows" in daemon.command("log", "summary", one["sandbox"][:8]).stdout
+    assert daemon.command("log", "summary", "none").returncode == 1
+    kept = (daemon.state / "policies" / f"{one['policy']}.json").read_bytes()
+    assert (hashlib.sha256(kept).hexdigest()[:32], json.loads(kept)["rules"][0]["name"]) == (one["policy"], "docs")
+
+
+def test_the_chain_and_a_follower_span_rotation_restart_and_other_daemons(serve):
+    config = CONFIG + "    records: {rotate_size: 2K}"
+    daemon = serve(config)
+    follower = daemon.start("log", "--follow", "--json", stdout=subprocess.PIPE)
+    boxes = [daemon.sandbox(), daemon.sandbox("-c", daemon.config(config))]
+    archives = daemon.state / "archive"
+
+    def rotated(times):
+        return all(box.get(f"{API}/keys") and box.get(API) for box in boxes) and len([*archives.iterdir()]) >= 2 * times
+
+    for rotations in (2, 4):
+        eventually(partial(rotated, rotations))
+        daemon.stop()
+        daemon = serve(config)
+    for box in boxes:
+        box.end()
+    records = logged(daemon)
+    assert [record["seq"] for record in records] == list(range(1, len(records) + 1))
+    assert [json.loads(follower.stdout.readline()) for _ in records] == records
+    assert logged(daemon, "--violations") == [record for record in records if "severity" in record]
+
+    intact = daemon.command("log", "verify")
+    assert (intact.returncode, f"through {len(records)}:{records[-1]['mac']}" in intact.stdout) == (0, True)
+    archive = sorted(daemon.state.glob("archive/audit*"))[1]
+    archive.write_text(archive.read_text().replace('"time":"2', '"time":"1', 1))
+    broken = daemon.command("log", "verify")
+    assert (broken.returncode, broken.stdout.startswith(f"{archive}:1: altered")) == (1, True)
+
+
+def test_old_records_are_pruned(serve):
+    daemon = serve(CONFIG + "    records: {rotate_after: 1s, keep: 1s}")
+    daemon.sandbox().end()
+    eventually(lambda: json.loads(daemon.command("log", "verify", "--json").stdout).get("first", 0) > 1)
+    assert "start" not in [record["kind"] for record in logged(daemon)]
+
+
+@pytest.mark.parametrize("role", ["proxy", "broker", "control", "supervisor"])
+def test_whatever_is_killed_every_request_that_arrived_has_its_record(serve, world, role):
+    daemon = serve(CONFIG)
+    box, victim, done = daemon.sandbox(), daemon.pids()[role], threading.Event()
+    box.get(API)
+
+    def send(origin):
+        for number in range(5000):
+            with contextlib.suppress(Exception):
+                box.get(f"{origin}/{number}")
+            if done.wait(0.002):
+                return
+
+    senders = [threading.Thread(target=send, args=[origin]) for origin in (API, "http://docs.forge.test")]
+    for sender in senders:
+        sender.start()
+    eventually(lambda: len(world.forge.requests) > 40)
+    os.kill(victim, signal.SIGKILL)
+    if role == "supervisor":
+        daemon.process.wait()
+        daemon = serve(CONFIG)
+    arrived = len(world.forge.requests)
+    eventually(lambda: daemon.pids().get(role, victim) != victim and len(world.forge.requests) > arrived + 20)
+    done.set()
+    for sender in senders:
+        sender.join()
+    recorded = {(crossing["host"], crossing["path"]) for crossing in daemon.crossings(decision="allow")}
+    assert {(seen.headers["Host"], seen.target) for seen in world.forge.requests} <= recorded
+    assert daemon.command("log", "verify").returncode == 0

@@ -1,0 +1,78 @@
+"""Metrics, the health check, and what systemd is told."""
+
+import os
+import signal
+import socket
+import urllib.error
+import urllib.request
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.lab.waiting import eventually
+
+CONFIG = """
+    daemon: {metrics: "127.0.0.1:9470"}
+    credentials:
+      forge: {from: env:FORGE_TOKEN, hosts: [api.forge.test]}
+    rules:
+      - {name: docs, hosts: [docs.forge.test]}
+      - {name: api, hosts: [api.forge.test], credential: forge}
+      - {name: deploys, hosts: [api.forge.test], methods: [POST], action: ask}
+"""
+
+
+def fetch(path):
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:9470{path}") as reply:
+            return reply.status, reply.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code, ""
+
+
+def metrics():
+    samples = (sample for family in text_string_to_metric_families(fetch("/metrics")[1]) for sample in family.samples)
+    return {(sample.name.removeprefix("gatekeeper_"), *sample.labels.values()): sample.value for sample in samples}
+
+
+def test_metrics_count_what_happened_and_no_sandbox_can_add_a_series(serve):
+    daemon = serve(CONFIG)
+    before, box = metrics(), daemon.sandbox("--label", "team=infra")
+    for url in ("http://docs.forge.test/", "https://api.forge.test/"):
+        box.get(url)
+    box.request("POST", "https://api.forge.test/"), box.resolve("paste.example")
+    after = metrics()
+    assert after.keys() == before.keys()
+    assert {key: value for key, value in after.items() if value != before[key] and key[0] != "bytes_total"} == {
+        ("sandboxes",): 1,
+        ("approvals_pending",): 1,
+        ("crossings_total", "allow", "http"): 2,
+        ("crossings_total", "ask", "http"): 1,
+        ("crossings_total", "deny", "dns"): 1,
+        ("violations_total", "high"): 1,
+    }
+    os.kill(daemon.pids()["proxy"], signal.SIGKILL)
+    eventually(lambda: metrics()["restarts_total",] == 1 and metrics()["healthy",] == 1)
+    assert metrics()["crossings_total", "allow", "http"] == 2
+    daemon.reload("rules: [")
+    assert (metrics()["reload_failed",], fetch("/other")[0]) == (1, 404)
+
+
+def test_health_needs_an_answer_from_every_process(serve):
+    pids = serve(CONFIG).pids()
+    for role in ("proxy", "broker"):
+        assert fetch("/healthz") == (200, "ok\n")
+        os.kill(pids[role], signal.SIGSTOP)
+        assert fetch("/healthz")[0] == 503
+        os.kill(pids[role], signal.SIGCONT)
+
+
+def test_systemd_hears_of_each_stage(serve, tmp_path):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+        manager.bind(str(tmp_path / "notify"))
+        manager.settimeout(30)
+        daemon = serve(CONFIG, env={"NOTIFY_SOCKET": str(tmp_path / "notify"), "WATCHDOG_USEC": "4000000"})
+        daemon.reload(CONFIG)
+        daemon.process.terminate()
+        heard = [message.split()[0] for message in iter(lambda: manager.recv(999), b"STOPPING=1")]
+    assert b"WATCHDOG=1" in heard
+    assert [word for word in heard if word != b"WATCHDOG=1"] == [b"READY=1", b"RELOADING=1", b"READY=1"]
