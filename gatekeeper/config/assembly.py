@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
+import yaml
 from msgspec.structs import replace
 
 from gatekeeper.config import presets, schema
@@ -34,16 +35,19 @@ class _Place(NamedTuple):
 
 
 class Assembly:
-    """Raises UsageError. `files` are the main one and those that it includes."""
+    """Raises UsageError. `files` are the main one and those that it includes.
 
-    def __init__(self, path: Path) -> None:
+    `root` is given for a configuration that is only a part of its file.
+    """
+
+    def __init__(self, path: Path, root: yaml.Node | None = None) -> None:
         self.files: list[Path] = []
         self._parts: dict[str, Any] = {**{name: [] for name in _LISTS}, **{name: {} for name in _MAPS}}
         self._places: dict[KeyPath, _Place] = {}
         self._inputs: dict[str, None] = {}
         self._seen: set[Path] = set()
         self._uses = Counter[str]()
-        main = self._add(path, ())
+        main = self._add(path, (), root)
         parts = {name: tuple(part) if name in _LISTS else part for name, part in self._parts.items()}
         self.config = replace(main, **parts, presets=(), include=tuple(self._inputs))
 
@@ -59,10 +63,10 @@ class Assembly:
     def is_from_preset(self, index: int) -> bool:
         return self._places["rules", index].key[0] == "presets"
 
-    def _add(self, path: Path, within: tuple[Path, ...]) -> schema.Config:
+    def _add(self, path: Path, within: tuple[Path, ...], root: yaml.Node | None = None) -> schema.Config:
         self.files.append(path)
         self._seen.add(real := Path(os.path.realpath(path)))
-        config, reader = typed(path, read_nodes(path), schema.Config)
+        config, reader = typed(path, root or read_nodes(path), schema.Config)
         config, top = _anchor_paths(config, path.absolute().parent), _Place(path, reader, ())
         self._places.setdefault((), top)
         if within and (foreign := [key for key in reader.keys_at_top() if key not in _SHAREABLE]):

@@ -62,6 +62,8 @@ class Reader:
         if len(self._lines) > _MAX_VALUES:
             raise Problem(node.start_mark.line + 1, f"the file expands to more than {_MAX_VALUES} values")
         kind, extras = _unwrap(kind)
+        if kind is yaml.Node:  # left for the caller to read
+            return node
         origin = get_origin(kind)
         if origin is tuple:
             items = self._list(node, get_args(kind)[0], path)

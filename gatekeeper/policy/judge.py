@@ -1,5 +1,6 @@
 """The policy as a whole, and as one sandbox meets it. Proxy, broker and control all ask this code."""
 
+import bisect
 import hashlib
 import math
 import time
@@ -48,6 +49,9 @@ class Policy:
         self.credential_index = HostIndex[str]()
         for name, credential in config.credentials.items():
             self.credential_index.add(credential.hosts, name)
+
+    def next_lapse(self, now: float) -> float:
+        return self.lapses[bisect.bisect_right(self.lapses, now)]
 
     def announcement(self) -> str | None:
         """What must be said loudly wherever this policy is in force."""
@@ -123,7 +127,7 @@ class Judge:
     def site(self, host: str, port: int) -> Site:
         if (now := self._clock()) >= self._sites_until:
             self._sites.clear()
-            self._sites_until = next(moment for moment in self.policy.lapses if moment > now)
+            self._sites_until = self.policy.next_lapse(now)
         site = self._sites.get((host, port))
         if site is None:
             if len(self._sites) >= limits.CACHED_SITES:

@@ -1,0 +1,125 @@
+"""One imagined crossing, taken through the judge in the order that the proxy and the dialer follow."""
+
+from contextlib import suppress
+from ipaddress import ip_address
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from gatekeeper.policy.content import BodyNeeded, Content
+from gatekeeper.policy.judge import Judge, Policy
+from gatekeeper.policy.model import Identity, Refused, Request, Verdict, refusal
+from gatekeeper.policy.names import INTERNAL_NAME, LOCALHOST, is_address, split_authority
+from gatekeeper.policy.site import Site
+from gatekeeper.proxy import dns
+
+Lane = Literal["dns", "tunnelled", "terminated", "http", "tcp"]
+
+
+class Probe(NamedTuple):
+    """With no port it is a look-up. With no request it is a connection, which speaks TLS or else anything but HTTP.
+
+    `address` is what the name resolves to. A `body` of None is not known.
+    """
+
+    sandbox: Identity
+    now: float
+    host: str
+    port: int | None = None
+    request: Request | None = None
+    body: bytes | None = b""
+    tls: bool = False
+    address: str | None = None
+
+
+class Outcome(NamedTuple):
+    verdict: Verdict
+    lane: Lane
+    site: Site | None = None
+
+
+class Bench:
+    """Keeps each sandbox's judge, since finding a site's rules costs more than a verdict."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self._judges: dict[tuple[object, ...], Judge] = {}
+        self._now = 0.0
+
+    def judge_for(self, probe: Probe) -> Judge:
+        who, self._now = probe.sandbox, probe.now
+        # A judge forgets expired rules only as its clock advances, and probes come in any order.
+        key = (who.id, who.user, who.principal, *sorted(who.labels.items()), self.policy.next_lapse(probe.now))
+        if key not in self._judges:
+            if len(self._judges) >= 256:
+                self._judges.clear()
+            self._judges[key] = Judge(self.policy, who, lambda: self._now)
+        return self._judges[key]
+
+    def outcome(self, probe: Probe) -> Outcome:
+        """Raises BodyNeeded if the verdict turns on a body that is not known."""
+        judge = self.judge_for(probe)
+        looked_up = _look_up(judge, probe.host)
+        if probe.port is None:
+            return Outcome(looked_up, "dns")
+        site = judge.site(probe.host, probe.port)
+        if looked_up.decision == "deny" and not is_address(probe.host):
+            return Outcome(looked_up, "dns", site)
+        lane = _lane(site, probe)
+        verdict = self._verdict(site, lane, probe)
+        if verdict.decision != "deny":
+            verdict = _refused_address(judge, site, verdict, probe.address) or verdict
+        return Outcome(verdict, lane, site)
+
+    def _verdict(self, site: Site, lane: Lane, probe: Probe) -> Verdict:
+        if site.host == INTERNAL_NAME:
+            is_plain = lane == "http"
+            return Verdict("allow", "gatekeeper answers it") if is_plain else refusal("it speaks only plain HTTP")
+        if site.barred:
+            return site.barred
+        if lane == "tcp" and not site.is_raw(probe.now):
+            return refusal("the rules for this host and port take only HTTP and TLS", "Add a rule with protocol: tcp.")
+        if probe.request is None or lane in ("tcp", "tunnelled"):
+            return site.judge_connection(probe.now)
+        limit = self.policy.config.max_parsed_body
+        if probe.body is None or len(probe.body) <= limit:
+            return site.judge_request(Content(probe.request, probe.body), probe.now)
+        content = Content(probe.request)
+        with suppress(BodyNeeded):
+            return site.judge_request(content, probe.now)
+        content.body, content.problem = probe.body, f"a body that a rule reads may be at most {limit} bytes"
+        return site.judge_request(content, probe.now)
+
+
+def _look_up(judge: Judge, name: str) -> Verdict:
+    if name == INTERNAL_NAME or name.rpartition(".")[2] == LOCALHOST:
+        return Verdict("allow", "gatekeeper answers it")
+    if dns.is_reverse(name):
+        return refusal("reverse look-ups are not answered", severity="low")
+    try:
+        judge.price_name(name)
+    except Refused as refused:
+        return dns.graded(refused.verdict, name, judge)
+    return Verdict("allow", "the name resolves")
+
+
+def _lane(site: Site, probe: Probe) -> Lane:
+    if not site.barred and site.is_raw(probe.now):
+        return "tcp"
+    if probe.request is not None and probe.request.scheme == "http":
+        return "http"
+    if probe.request is None and not probe.tls:
+        return "tcp"
+    return "terminated" if site.terminated else "tunnelled"
+
+
+def _refused_address(judge: Judge, site: Site, verdict: Verdict, address: str | None) -> Verdict | None:
+    rules, port = site.deciding(verdict), site.port
+    address = site.host if is_address(site.host) else address
+    if fixed := {rule.spec.connect_to for rule in rules if rule.spec.connect_to}:
+        if len(fixed) > 1:
+            return Verdict("deny", "the matching rules give different `connect_to`", verdict.rules)
+        host, fixed_port = split_authority(fixed.pop())
+        address, port = "127.0.0.1" if host == LOCALHOST else host, fixed_port or port
+    refused = judge.vet_address(ip_address(address), port, rules, is_own=False) if address else None
+    return refused and replace(refused, rules=refused.rules or verdict.rules)
