@@ -1,36 +1,66 @@
+import json
+import os
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any, get_args
 
 import click
+import msgspec
 
-from gatekeeper.cli.options import config_option, json_option, print_json, state_option
+from gatekeeper.cli.options import checked, config_option, json_option, print_json, state_option
+from gatekeeper.config import values
 from gatekeeper.config.load import assemble, load
 from gatekeeper.errors import UsageError
 from gatekeeper.policy.judge import Policy
-from gatekeeper.review import expectations, suites
+from gatekeeper.records.reader import read_records
+from gatekeeper.review import expectations, learning, questions, replay, suites, wording
+from gatekeeper.review.diff import aligned, widenings
+from gatekeeper.review.editor_schema import json_schema
+from gatekeeper.review.explaining import candidates
 from gatekeeper.review.junit import as_junit
+from gatekeeper.review.learned_yaml import as_yaml
 from gatekeeper.review.probes import Bench, Outcome
+from gatekeeper.review.sightings import Sighting, sightings
+from gatekeeper.review.warnings import Code, cautions
 from gatekeeper.state import StateDir
 from gatekeeper.text import counted, printable
 
 _FILE = click.Path(path_type=Path, readable=False)
 _FORMAT = 1  # of what --json prints
 
+_log_option = click.option("--log", metavar="FILE", type=_FILE, help="Records to read. Default: the state directory's.")
+
 
 @click.group()
 def rules() -> None:
-    """Work with a configuration, without a daemon."""
+    """Work with a configuration, without a daemon, root or its secrets."""
 
 
 @rules.command()
 @config_option(required=True)
+@click.option("--strict", is_flag=True, help="Exit 1 if there is a warning.")
+@click.option("--ignore", type=click.Choice(get_args(Code)), multiple=True, help="Leave out one kind of warning.")
+@json_option
 @state_option
-def check(config_file: Path, state: StateDir) -> None:
-    """Check a configuration. Needs no root, and does not read its secrets or CA files."""
-    config = load(config_file, check_sources=False)
-    counts = f"{counted(len(config.rules), 'rule')}, {counted(len(config.credentials), 'credential')}"
-    click.echo(f"valid: {counts}, policy {Policy(config).digest}")
+def check(config_file: Path, strict: bool, ignore: tuple[str, ...], as_json: bool, state: StateDir) -> None:
+    """Check a configuration, and warn of what is probably not meant. Does not read its secrets or CA files."""
+    assembly = assemble(config_file, check_sources=False)
+    config, policy = assembly.config, Policy(assembly.config)
+    found = [
+        (assembly.located(key, cause), code) for code, key, cause in cautions(policy, time.time()) if code not in ignore
+    ]
+    if as_json:
+        listed = [{**place._asdict(), "file": str(place.file), "code": code} for place, code in found]
+        sizes = {"rules": len(config.rules), "credentials": len(config.credentials)}
+        print_json({"format": _FORMAT, **sizes, "policy": policy.digest, "warnings": listed})
+    else:
+        for place, code in found:
+            click.echo(f"{place._replace(cause=f'warning: {place.cause}')} [{code}]", err=True)
+        counts = f"{counted(len(config.rules), 'rule')}, {counted(len(config.credentials), 'credential')}"
+        _say(f"valid: {counts}, policy {policy.digest}")
+    sys.exit(1 if strict and found else 0)
 
 
 @rules.command()
@@ -83,8 +113,169 @@ def test(
     sys.exit(1 if failed or (fail_on_untested and untested) else 0)
 
 
-def _say(line: str) -> None:
-    click.echo(printable(line))
+@rules.command()
+@config_option(required=True)
+@click.argument("words", metavar="METHOD URL | connect HOST:PORT | resolve NAME", nargs=-1, required=True)
+@click.option("-H", "--header", "headers", metavar="'NAME: VALUE'", multiple=True, help="A request header.")
+@click.option("--body", metavar="TEXT|@FILE", help="The request's body.")
+@click.option("--graphql", metavar="DOCUMENT", help="Send a GraphQL document.")
+@click.option("--tool", metavar="NAME", help="Call an MCP tool, with no arguments.")
+@click.option("--push", metavar="REF", multiple=True, help="Push to a branch or ref.")
+@click.option("--push-option", "options", metavar="TEXT", multiple=True, help="As git push -o.")
+@click.option("--tls/--no-tls", default=None, help="Whether a connection speaks TLS. Default: only on port 443.")
+@click.option("--address", metavar="ADDRESS", help="What the name resolves to.")
+@click.option("--label", "labels", metavar="K=V", multiple=True, help="A label of the sandbox.")
+@click.option("--user", metavar="NAME", default="nobody", help="Who launched the sandbox. Default: nobody.")
+@click.option("--principal", metavar="NAME", help="On whose behalf. Default: the user.")
+@click.option("--now", metavar="TIME", help="Such as 2027-03-31T18:00:00Z.")
+@json_option
+@state_option
+def explain(config_file: Path, words: tuple[str, ...], as_json: bool, state: StateDir, **given: Any) -> None:
+    """Give the verdict on one crossing, and the clauses of each rule that held or failed."""
+    try:
+        probe = questions.probe_of(_question(words, **given), time.time())
+    except questions.BadQuestion as error:
+        raise UsageError(f"{error.key}: {error}") from None
+    bench = Bench(Policy(load(config_file, check_sources=False)))
+    outcome = bench.outcome(probe)
+    found = candidates(bench, probe, outcome)
+    if as_json:
+        print_json({"format": _FORMAT, **_outcome_fields(outcome), "candidates": msgspec.to_builtins(found)})
+    else:
+        _say(*wording.explanation(outcome, found))
+
+
+@rules.command()
+@click.argument("old_file", metavar="OLD", type=_FILE)
+@click.argument("new_file", metavar="NEW", type=_FILE)
+@click.option("--fail-on-widen", is_flag=True, help="Exit 1 if anything widened, or may have.")
+@_log_option
+@json_option
+@state_option
+def diff(old_file: Path, new_file: Path, fail_on_widen: bool, log: Path | None, as_json: bool, state: StateDir) -> None:
+    """Say what a change widens, and which recorded crossings would get another verdict."""
+    old, new = (load(file, check_sources=False) for file in (old_file, new_file))
+    old, now = aligned(old, new, old_file.absolute().parent, new_file.absolute().parent), time.time()
+    found, seen, shifts = widenings(old, new, now), None, []
+    try:
+        conditions = " ".join(rule.when or "" for rule in (*old.rules, *new.rules))
+        seen = _sightings(log, state, by_sandbox="sandbox" in conditions, by_time="now" in conditions)
+        shifts = list(replay.shifts(seen, Bench(Policy(old)), Bench(Policy(new)), now))
+    except UsageError as error:
+        if log is not None:
+            raise
+        click.echo(f"gatekeeper: no records were compared: {printable(str(error))}", err=True)
+    if as_json:
+        changed = [{**shift._asdict(), "seen": str(shift.seen), "count": shift.seen.count} for shift in shifts]
+        widened = [each._asdict() for each in found]
+        print_json({"format": _FORMAT, "widened": widened, "records": None if seen is None else changed})
+    else:
+        _say(*wording.widened(found))
+        if seen is not None:
+            _say(*wording.shifted(shifts, sum(each.count for each in seen)))
+    sys.exit(1 if fail_on_widen and found else 0)
+
+
+@rules.command()
+@config_option(required=False)
+@click.option("--all", "everything", is_flag=True, help="Cover every crossing, and not only the refusals.")
+@click.option("--sandbox", "ids", metavar="ID", multiple=True, help="Only this sandbox; the start of its id will do.")
+@click.option("--label", "labels", metavar="K=V", multiple=True, help="Only sandboxes with it; the rules get it too.")
+@_log_option
+@json_option
+@state_option
+def learn(
+    config_file: Path | None,
+    everything: bool,
+    ids: tuple[str, ...],
+    labels: tuple[str, ...],
+    log: Path | None,
+    as_json: bool,
+    state: StateDir,
+) -> None:
+    """Print the narrowest rules that allow what was refused. With -c, only those that it still needs."""
+    current, wanted = load(config_file, check_sources=False) if config_file else None, _labels(labels)
+    seen = _sightings(log, state, by_sandbox=bool(ids), by_time=False)
+    chosen = [each for each in seen if each.sandbox.startswith(ids or "") and wanted.items() <= each.labels.items()]
+    if (ids or labels) and not chosen:
+        raise UsageError("no recorded crossing is from such a sandbox")
+    lesson = learning.learn(chosen, current, wanted, time.time(), everything=everything)
+    if as_json:
+        left_out = [{"seen": str(each), "why": why} for each, why in lesson.left_out]
+        learned = msgspec.to_builtins([rule for rule, _ in lesson.rules])
+        print_json({"format": _FORMAT, "rules": learned, "left_out": left_out})
+    else:
+        click.echo(as_yaml(lesson), nl=False)
+
+
+@rules.command("schema")
+@json_option
+@state_option
+def schema_command(as_json: bool, state: StateDir) -> None:
+    """Print a JSON Schema of the configuration, for editors."""
+    click.echo(json.dumps(json_schema(), indent=None if as_json else 2))
+
+
+def _question(
+    words: tuple[str, ...],
+    headers: tuple[str, ...],
+    body: str | None,
+    tool: str | None,
+    push: tuple[str, ...],
+    labels: tuple[str, ...],
+    now: str | None,
+    **rest: Any,
+) -> questions.Question:
+    if len(words) != 2:
+        raise UsageError("expected METHOD URL, connect HOST:PORT or resolve NAME")
+    kind = words[0].lower()
+    fields: dict[str, tuple[str, ...]] = {}
+    for name, colon, value in (header.partition(":") for header in headers):
+        if not colon:
+            raise UsageError("--header: expected NAME: VALUE")
+        name = checked("--header", values.header_name, name)
+        fields[name] = (*fields.get(name, ()), value.strip())
+    try:
+        data = Path(body[1:]).read_bytes() if body and body.startswith("@") else body and os.fsencode(body)
+    except OSError as error:
+        raise UsageError(f"--body: cannot read {error.filename}: {error.strerror}") from None
+    rest |= {kind: words[1]} if kind in ("connect", "resolve") else {"request": " ".join(words)}
+    return questions.Question(
+        **rest,
+        headers=fields,
+        body=data,
+        mcp=questions.McpCall(tool=tool) if tool else None,
+        push=push or None,
+        labels=_labels(labels),
+        now=None if now is None else checked("--now", questions.moment, now),
+    )
+
+
+def _labels(texts: Iterable[str]) -> dict[str, str]:
+    labels = {}
+    for name, equals, value in (text.partition("=") for text in texts):
+        if not equals:
+            raise UsageError(f"--label: expected K=V, found '{name}'")
+        labels[checked("--label", values.identifier, name)] = checked("--label", values.plain_text, value)
+    return labels
+
+
+def _sightings(log: Path | None, state: StateDir, *, by_sandbox: bool, by_time: bool) -> list[Sighting]:
+    path, damaged = log or state.audit, list[int]()
+    try:
+        found, unreadable = sightings(read_records(path, damaged.append), by_sandbox=by_sandbox, by_time=by_time)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    if skipped := len(damaged) + unreadable:
+        note = f"{path}: skipped {counted(skipped, 'line')}, damaged or of another format"
+        if not found:
+            raise UsageError(note)
+        click.echo(f"gatekeeper: {printable(note)}", err=True)
+    return found
+
+
+def _say(*lines: str) -> None:
+    click.echo("\n".join(map(printable, lines)))
 
 
 def _outcome_fields(outcome: Outcome) -> dict[str, object]:

@@ -5,7 +5,7 @@ import re
 import shlex
 from urllib.parse import urlsplit
 
-from gatekeeper.policy.conditions import Condition
+from gatekeeper.policy.conditions import checked
 from gatekeeper.policy.names import LOCALHOST, BadName, is_address, is_loopback, join_authority, split_authority
 
 _IDENTIFIER = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:/-]{0,127}")
@@ -213,8 +213,7 @@ def pool(text: str) -> str:
 
 
 def condition(text: str) -> str:
-    Condition(text)
-    return text
+    return checked(text)
 
 
 def duration(text: str) -> float:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from gatekeeper.policy.model import Verdict
+from gatekeeper.policy.model import DEFAULT_RULE, Verdict
 from gatekeeper.policy.rules import Rule
 
 _SEVERITY_ORDER = {"critical": 0, "high": 1, None: 1, "low": 2}
@@ -31,13 +31,21 @@ def combined(matched: Sequence[Rule], unmatched: Verdict) -> Verdict:
 
 def for_all_items(named: Sequence[tuple[str, Verdict]], together: Verdict) -> Verdict:
     """Each item needs a rule of its own, and none may ride on another's credential."""
-    for name, verdict in sorted(named, key=lambda pair: _SEVERITY_ORDER[pair[1].severity]):
+    for name, verdict in sorted(named, key=lambda pair: _gravity(pair[1])):
         if verdict.decision == "deny":
             return replace(verdict, reason=f"{name}: {verdict.reason}") if name else verdict
     if len({verdict.credential for _, verdict in named}) > 1:
         reason = "the request's items fall under rules with different credentials"
         return Verdict("deny", reason, together.rules, severity="high", next="Send them one at a time.")
     return together
+
+
+def gravest(refusals: Sequence[Verdict]) -> Verdict:
+    return min(refusals, key=_gravity)
+
+
+def _gravity(verdict: Verdict) -> tuple[int, bool]:
+    return _SEVERITY_ORDER[verdict.severity], verdict.rule == DEFAULT_RULE
 
 
 def with_one_credential(matched: Sequence[Rule]) -> list[Rule]:

@@ -3,10 +3,12 @@
 import difflib
 import re
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, lru_cache
 
 from cel_expr_python import cel
 from cel_expr_python.ext import ext_optional, ext_strings
+
+from gatekeeper.policy.syntax import Node, tree_of
 
 _STRING = cel.Type.STRING
 _MULTIMAP = cel.Type.Map(_STRING, cel.Type.List(_STRING))
@@ -39,6 +41,7 @@ VARIABLES = {
     "now": cel.Type.TIMESTAMP,
 }
 
+_UPDATE_FIELDS = ("ref", "old", "new")
 _COMPILE_ERROR = re.compile(r"<input>:\d+:(\d+): (.*)")
 _UNDECLARED = re.compile(r"undeclared reference to '([^']+)'")
 
@@ -70,6 +73,9 @@ class Condition:
         checked = self._expression.serialize()
         self.reads = frozenset(name for name in VARIABLES if bytes([len(name)]) + name.encode() in checked)
 
+    def tree(self) -> Node:
+        return tree_of(self._expression.serialize())
+
     def holds(self, facts: Mapping[str, object]) -> bool:
         try:
             value = self._expression.eval(data=facts).value()
@@ -88,6 +94,65 @@ class Condition:
         if "regular expression" in str(value):
             raise ConditionError("its regular expression is invalid")
         raise ConditionError("a value could not be converted, compared or indexed")
+
+
+def checked(source: str) -> str:
+    """Raises ConditionError, also for mistakes that CEL would notice only once a request met them."""
+    condition = compiled(source)
+    if "matches" in source or "git.updates" in condition.reads:
+        tree = condition.tree()
+        for node in tree.walk():
+            if node.is_call("matches") and node.children[-1].kind == "string":
+                _check_pattern(node.children[-1].text)
+        if "git.updates" in condition.reads:
+            _check_updates(tree, frozenset())
+    return source
+
+
+@lru_cache(maxsize=16384)  # loading asks for each several times
+def compiled(source: str) -> Condition:
+    """Raises ConditionError."""
+    return Condition(source)
+
+
+@cache
+def _pattern_trial() -> cel.Expression:
+    return _environment().compile('"".matches(request.path)')
+
+
+def _check_pattern(pattern: str) -> None:
+    outcome = _pattern_trial().eval(data={"request.path": pattern}).value()
+    if not isinstance(outcome, bool):
+        cause = str(outcome).removeprefix("INVALID_ARGUMENT: ").removeprefix("invalid regular expression: ")
+        raise ConditionError(f"'{pattern}' is not a regular expression in RE2's syntax: {cause}")
+
+
+def _check_updates(node: Node, items: frozenset[str]) -> None:
+    """`items` are the loop variables that stand for one of `git.updates`."""
+    field = None
+    if node.kind == "field":
+        field = node.text
+    elif node.is_call("_[_]", "_[?_]", "_?._") and node.children[1].kind == "string":
+        field = node.children[1].text
+    if field is not None and field not in _UPDATE_FIELDS and _is_update(node.children[0], items):
+        raise ConditionError(f"an item of git.updates has no field '{field}'; it has {', '.join(_UPDATE_FIELDS)}")
+    inner = items
+    if node.kind == "loop":
+        inner = items | {node.text} if _are_updates(node.children[0]) else items - {node.text}
+    for position, child in enumerate(node.children):
+        _check_updates(child, inner if position else items)
+
+
+def _is_update(node: Node, items: frozenset[str]) -> bool:
+    return node.text in items if node.kind == "name" else node.is_call("_[_]") and _are_updates(node.children[0])
+
+
+def _are_updates(node: Node) -> bool:
+    if node.kind == "loop":  # filter() appends the item itself, where map() appends something else
+        step = node.children[3]
+        kept = Node("list", "", (Node("name", node.text),))
+        return step.is_call("_?_:_") and step.children[1].children[1:] == (kept,) and _are_updates(node.children[0])
+    return node == Node("name", "git.updates")
 
 
 def _explain(message: str) -> str:

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Literal
 from urllib.parse import quote, unquote
+
+from gatekeeper.policy.segments import Key, SegmentTree
 
 type Kind = Literal["path", "repository", "ref"]
 
@@ -12,6 +14,8 @@ LABEL = re.compile(r"\$\{labels\.([A-Za-z0-9_.:/-]+)\}")
 
 # No wildcard, escape or dot segment: a label narrows a rule to one place.
 _LABEL_VALUE = re.compile(r"(?:(?!\.+(?:/|\Z))[A-Za-z0-9_.@+-]+(?:/(?!\Z)|\Z))+")
+_PLAIN_SEGMENT = re.compile(r"[a-z0-9_.@+~:*-]*")  # it has one spelling, and no slash hides in it
+_FEW = 8
 _ESCAPE = re.compile(r"%[0-9a-fA-F]{2}")
 
 
@@ -36,41 +40,72 @@ class Globs:
     """`generous` ones, for rules that stop something, ignore case and a final slash, as many servers do."""
 
     def __init__(self, patterns: Sequence[str], kind: Kind, *, generous: bool) -> None:
-        self._patterns = tuple(patterns)
+        self.patterns = tuple(patterns)
+        self._labelled = tuple(pattern for pattern in patterns if LABEL.search(pattern))
         self._kind = kind
         self._generous = generous
-        self._labels = sorted({name for pattern in patterns for name in LABEL.findall(pattern)})
+        self._labels = sorted({name for pattern in self._labelled for name in LABEL.findall(pattern)})
 
     def match(self, text: str, labels: Mapping[str, str]) -> bool:
         """Raises BadLabel if the answer depends on a label that is missing or unfit."""
-        used = tuple((name, labels[name]) for name in self._labels if name in labels) if self._labels else ()
         text = _settled(text, self._kind, self._generous)
         parts = text.split("/")
         matched = False
-        for runs, problem in _compiled(self._patterns, self._kind, self._generous, used):
+        candidates = self._fixed.near(parts)
+        if self._labelled:
+            used = tuple((name, labels[name]) for name in self._labels if name in labels)
+            candidates = candidates + _for_labels(self._labelled, self._kind, self._generous, used).near(parts)
+        for runs, problem in candidates:
             if _contains(text, runs[0][0]) if self._kind == "ref" else _in_order(parts, runs, _run_at):
                 if problem:
                     raise BadLabel(problem)
                 matched = True
         return matched
 
-    def beginnings(self) -> set[tuple[str, ...]]:
-        """The folded segments that each pattern starts with."""
-        found = set()
-        for pattern in self._patterns:
-            segments = _settled(pattern, self._kind, generous=True).split("/")
-            plain = [re.fullmatch(r"[a-z0-9_.@+~:-]*", segment) is not None for segment in segments]
-            found.add(tuple(segments[: [*plain, False].index(False)]))
-        return found
+    def beginnings(self) -> set[Key]:
+        return {beginning(pattern, self._kind) for pattern in self.patterns}
+
+    @cached_property
+    def _fixed(self) -> "_Compiled":
+        fixed = tuple(pattern for pattern in self.patterns if not LABEL.search(pattern))
+        return _Compiled(fixed, self._kind, self._generous, ())
+
+
+def beginning(pattern: str, kind: Kind) -> Key:
+    """The folded segments that all its matches start with."""
+    key: list[str | None] = []
+    for segment in _settled(pattern, kind, generous=True).split("/"):
+        if segment == "**" or not _PLAIN_SEGMENT.fullmatch(segment):
+            break
+        key.append(None if "*" in segment else segment)
+    return tuple(key)
 
 
 type _Run = list[list[str]]  # segments, each split at its stars
+type _Spelling = tuple[list[_Run], str | None]
 
 
-@lru_cache(maxsize=32768)
+class _Compiled:
+    def __init__(
+        self, patterns: tuple[str, ...], kind: Kind, generous: bool, labels: tuple[tuple[str, str], ...]
+    ) -> None:
+        self._all = _compiled(patterns, kind, generous, labels)
+        self._tree = None
+        if len(self._all) > _FEW and kind != "ref":
+            self._tree = SegmentTree[_Spelling]()
+            for spelling in self._all:
+                self._tree.add(tuple(None if pieces[1:] else pieces[0] for pieces in spelling[0][0]), spelling)
+
+    def near(self, parts: list[str]) -> list[_Spelling]:
+        return self._all if self._tree is None else self._tree.find(parts)
+
+
+_for_labels = lru_cache(maxsize=32768)(_Compiled)
+
+
 def _compiled(
     patterns: tuple[str, ...], kind: Kind, generous: bool, labels: tuple[tuple[str, str], ...]
-) -> list[tuple[list[_Run], str | None]]:
+) -> list[_Spelling]:
     """Each pattern's runs of segments between `**`. One that lacks a label matches wherever it might have."""
     compiled = []
     for pattern in patterns:

@@ -81,11 +81,11 @@ def covering_patterns(name: str) -> Iterator[tuple[str, str]]:
 
 
 class HostIndex[T]:
-    """Values filed under patterns. Finding a name's costs one step per label, whatever the size."""
+    """Values filed under patterns. Finding a host's costs one step per label or prefix length, whatever the size."""
 
     def __init__(self) -> None:
         self._names: dict[str, list[T]] = {}
-        self._networks: list[tuple[Network, T]] = []
+        self._networks: dict[tuple[int, int], dict[int, list[T]]] = {}  # by version and length, then by prefix
 
     def add(self, patterns: Iterable[str], value: T) -> None:
         for pattern in patterns:
@@ -93,13 +93,13 @@ class HostIndex[T]:
             if network is None:
                 self._names.setdefault(pattern, []).append(value)
             else:
-                self._networks.append((network, value))
+                of_length = self._networks.setdefault((network.version, network.prefixlen), {})
+                of_length.setdefault(_prefix(network, network.prefixlen), []).append(value)
 
     def find(self, host: str) -> Iterator[tuple[T, str]]:
         """Each value whose pattern matches a canonical host, with the part that a wildcard covers."""
         if is_address(host):
-            address = plain(ipaddress.ip_address(host))
-            yield from ((value, "") for network, value in self._networks if address in network)
+            yield from ((value, "") for value in self._around(ipaddress.ip_network(plain(ipaddress.ip_address(host)))))
             return
         for pattern, covered in covering_patterns(host):
             for value in self._names.get(pattern, ()):
@@ -108,9 +108,13 @@ class HostIndex[T]:
     def containing(self, pattern: str) -> Iterator[T]:
         """Each value whose pattern matches everything that this one does."""
         network = pattern_network(pattern)
-        if network is None:
-            yield from (value for value, _ in self.find(pattern))
-            return
-        for filed, value in self._networks:
-            if network.network_address in filed and network.broadcast_address in filed:
-                yield value
+        return (value for value, _ in self.find(pattern)) if network is None else self._around(network)
+
+    def _around(self, network: Network) -> Iterator[T]:
+        for (version, length), filed in self._networks.items():
+            if version == network.version and length <= network.prefixlen:
+                yield from filed.get(_prefix(network, length), ())
+
+
+def _prefix(network: Network, length: int) -> int:
+    return int(network.network_address) >> (network.max_prefixlen - length)

@@ -9,7 +9,7 @@ from typing import cast
 from msgspec.structs import replace
 
 from gatekeeper.config import schema
-from gatekeeper.policy.conditions import Absent, Condition
+from gatekeeper.policy.conditions import Absent, Condition, compiled
 from gatekeeper.policy.content import REF
 from gatekeeper.policy.globs import Globs
 from gatekeeper.policy.model import Identity
@@ -53,7 +53,7 @@ class Rule:
     @cached_property
     def condition(self) -> Condition | None:
         # Compiled on first use. Loading the configuration has already checked it.
-        return None if self.spec.when is None else Condition(self.spec.when)
+        return None if self.spec.when is None else compiled(self.spec.when)
 
     @cached_property
     def paths(self) -> Globs | None:
@@ -70,6 +70,10 @@ class Rule:
             return None
         full = [name if name.startswith("refs/") else f"refs/heads/{name}" for name in self.spec.git.push]
         return Globs(full, "ref", generous=self.action != "allow")
+
+    @cached_property
+    def options(self) -> Globs:
+        return Globs(self.spec.git.options if self.spec.git else (), "ref", generous=False)
 
     @cached_property
     def reads(self) -> frozenset[str]:
@@ -132,15 +136,19 @@ class Rule:
             return "paths"
         if not self.is_for_git:
             return None
-        if (spec := self.spec.git) is None or self.repositories is None:
+        if (key := self.misfit_service(target)) or target is None or self.repositories is None:
+            return key
+        return None if self.repositories.match(target.repository, labels) else "git.repos"
+
+    def misfit_service(self, target: git.Target | None) -> str | None:
+        """Likewise, for a rule that knows git, by the kind of request alone."""
+        if (spec := self.spec.git) is None:
             return None if target and (target.may_update or "push" not in self.body_parts) else "when"
         if target is None:
             return "git"
         if target.service == git.FETCH and (self.reads & _PUSH_VARIABLES or (spec.push and not spec.fetch)):
             return "git.fetch"
-        if target.service == git.PUSH and spec.fetch and not spec.push:
-            return "git.push"
-        return None if self.repositories.match(target.repository, labels) else "git.repos"
+        return "git.push" if target.service == git.PUSH and spec.fetch and not spec.push else None
 
     def covers_ref(self, facts: Mapping[str, object], labels: Mapping[str, str]) -> bool:
         """For one item of a push, or for the requests that come ahead of one. Raises BadLabel."""
@@ -153,9 +161,8 @@ class Rule:
         if self.parent is not None or not self.refs.match(cast(str, facts[REF]), labels):
             return False
         # A forge can be told to merge or to skip its checks by an option, so an allow must list them.
-        allowed = Globs(self.spec.git.options, "ref", generous=False)
         options = cast(list[str], facts["git.options"])
-        return self.action != "allow" or all(allowed.match(option, labels) for option in options)
+        return self.action != "allow" or all(self.options.match(option, labels) for option in options)
 
     def holds(self, facts: Mapping[str, object]) -> bool:
         """Its `when`. Raises ConditionError."""

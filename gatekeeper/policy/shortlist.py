@@ -1,50 +1,55 @@
 """Finding the few of a host's many rules that could fit a path or a repository."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
-from gatekeeper.policy.globs import Globs
 from gatekeeper.policy.rules import Rule
+from gatekeeper.policy.segments import Key, SegmentTree
+from gatekeeper.policy.syntax import Node, conjuncts
 
 _FEW = 8
-
-
-class _Tree:
-    def __init__(self) -> None:
-        self._rules: dict[tuple[str, ...], list[Rule]] = {}
-        self._depth = 0
-
-    def add(self, globs: Globs, rule: Rule) -> None:
-        for beginning in globs.beginnings():
-            self._rules.setdefault(beginning, []).append(rule)
-            self._depth = max(self._depth, len(beginning))
-
-    def find(self, text: str) -> Iterator[Rule]:
-        segments = tuple(text.casefold().split("/", self._depth))
-        for length in range(min(len(segments), self._depth) + 1):
-            yield from self._rules.get(segments[:length], ())
+_PATH = Node("name", "request.path")
 
 
 class Shortlist:
     """`rules` are in order of name, and so is what it finds."""
 
     def __init__(self, rules: Sequence[Rule]) -> None:
-        self._by_path, self._by_repository = _Tree(), _Tree()
-        self._always = []
-        for rule in rules:
-            if len(rules) > _FEW and rule.repositories is not None:
-                self._by_repository.add(rule.repositories, rule)
-            elif len(rules) > _FEW and rule.paths is not None:
-                self._by_path.add(rule.paths, rule)
-            else:
-                self._always.append(rule)
-        self._is_all = len(self._always) == len(rules)
+        self._rules = rules
+        self._trees = _trees(tuple(rules)) if len(rules) > _FEW else None
 
     def find(self, path: str, repository: str | None) -> Iterable[Rule]:
-        if self._is_all:
-            return self._always
-        found = {
-            *self._always,
-            *self._by_path.find(path),
-            *(self._by_repository.find(repository) if repository else ()),
-        }
-        return sorted(found, key=lambda rule: rule.name)
+        if self._trees is None:
+            return self._rules
+        by_path, by_repository = self._trees
+        found = by_path.find(path.casefold().split("/"))
+        if repository:
+            found += by_repository.find(repository.casefold().split("/"))
+        return [self._rules[position] for position in sorted(set(found))]
+
+
+@lru_cache(maxsize=64)  # most sandboxes meet the same rules
+def _trees(rules: tuple[Rule, ...]) -> tuple[SegmentTree[int], SegmentTree[int]]:
+    by_path, by_repository = SegmentTree[int](), SegmentTree[int]()
+    for position, rule in enumerate(rules):
+        globs = rule.repositories or rule.paths
+        for key in globs.beginnings() if globs else [_demanded_by_condition(rule)]:
+            (by_repository if rule.repositories else by_path).add(key, position)
+    return by_path, by_repository
+
+
+def _demanded_by_condition(rule: Rule) -> Key:
+    """The segments without which `when` is false. In CEL, false && an error is false.
+
+    An unreadable body and too long a loop deny whatever the rest says, so rules with those are always weighed.
+    """
+    if rule.condition is None or rule.body_parts or "request.path" not in rule.reads:
+        return ()
+    tree = rule.condition.tree()
+    if any(node.kind == "loop" for node in tree.walk()):
+        return ()
+    for part in conjuncts(tree):
+        if part.is_call("_==_", "startsWith") and part.children[0] == _PATH and part.children[1].kind == "string":
+            segments = part.children[1].text.partition("\0")[0].casefold().split("/")
+            return tuple(segments if part.text == "_==_" else segments[:-1])
+    return ()

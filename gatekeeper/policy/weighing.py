@@ -4,7 +4,8 @@ An error in any rule that applies denies.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cached_property
 from itertools import product
@@ -13,9 +14,9 @@ from urllib.parse import parse_qs
 
 from msgspec.structs import replace
 
-from gatekeeper.policy.combining import combined, for_all_items, with_one_credential
+from gatekeeper.policy.combining import combined, for_all_items, gravest, with_one_credential
 from gatekeeper.policy.conditions import ConditionError
-from gatekeeper.policy.content import REF, Content, Facts, Item
+from gatekeeper.policy.content import REF, BodyNeeded, Content, Facts, Item
 from gatekeeper.policy.globs import BadLabel
 from gatekeeper.policy.model import Identity, Request, Verdict, refusal
 from gatekeeper.policy.paths import AmbiguousPath, readings
@@ -53,13 +54,14 @@ class Scales:
         lenient: bool = False,
     ) -> None:
         self._rules = rules
-        self._shortlist = Shortlist(rules)
+        self.shortlist = Shortlist(rules)
         self._labels = sandbox.labels
         self._unmatched = unmatched
         self._lenient = lenient
         self._verdicts: dict[tuple[Rule, ...], Verdict] = {}
         self.reads = frozenset[str]().union(*(rule.reads for rule in rules))
         self._for_git = [rule for rule in rules if rule.is_for_git]
+        self.knows_git = bool(self._for_git)
         constants = {
             "request.host": host,
             "request.port": port,
@@ -87,10 +89,11 @@ class Scales:
         """Raises BodyNeeded."""
         verdicts = []
         try:
-            for facts in self.readings(content.request, now):
+            pending = iter(self.readings(content.request, now))
+            for facts in pending:
                 verdicts.append(self._decide(facts, content))
                 if verdicts[-1].decision == "deny":
-                    return verdicts[-1]
+                    return self._gravest(verdicts[-1], pending, content)
         except AmbiguousPath as error:
             return refusal(f"{error}, which could take it past a rule", "Send the request in its plain form.")
         except _Failed as failed:
@@ -127,6 +130,14 @@ class Scales:
             for word in re.findall(r"\w+", source) + re.findall(r"[\w$-]+", source)
         }
 
+    def _gravest(self, refused: Verdict, others: Iterable[Facts], content: Content) -> Verdict:
+        """An escape in the path must not hide a deny rule's name and severity behind "no rule matches"."""
+        refusals = [refused]
+        for facts in others:
+            with suppress(BodyNeeded, _Failed):
+                refusals.append(self._decide(facts, content))
+        return gravest([verdict for verdict in refusals if verdict.decision == "deny"])
+
     def _agreed(self, verdicts: list[Verdict]) -> Verdict:
         first = verdicts[0]
         for other in verdicts[1:]:
@@ -142,9 +153,9 @@ class Scales:
     def _decide(self, facts: Facts, content: Content) -> Verdict:
         method, path = cast(str, facts["request.method"]), cast(str, facts["request.path"])
         upgrade = content.request.upgrade is not None
-        target = self._target(facts, content) if self._for_git else None
+        target = self._target(facts, content) if self.knows_git else None
         matched, waiting = [], []
-        for rule in self._shortlist.find(path, target and target.repository):
+        for rule in self.shortlist.find(path, target and target.repository):
             # `methods: [GET]` must mean read-only, and a WebSocket is not. A deny covers it regardless,
             # and so does an ask, or a wider allow would take the upgrade past the approver.
             if upgrade and rule.action == "allow" and not rule.permits_upgrade:

@@ -19,7 +19,7 @@ Lane = Literal["dns", "tunnelled", "terminated", "http", "tcp"]
 class Probe(NamedTuple):
     """With no port it is a look-up. With no request it is a connection, which speaks TLS or else anything but HTTP.
 
-    `address` is what the name resolves to. A `body` of None is not known.
+    `address` is what the name resolves to. `then` is the time that conditions see, if it is not `now`.
     """
 
     sandbox: Identity
@@ -27,9 +27,14 @@ class Probe(NamedTuple):
     host: str
     port: int | None = None
     request: Request | None = None
-    body: bytes | None = b""
+    body: bytes = b""
     tls: bool = False
     address: str | None = None
+    then: float | None = None
+
+    @property
+    def moment(self) -> float:
+        return self.now if self.then is None else self.then
 
 
 class Outcome(NamedTuple):
@@ -57,7 +62,6 @@ class Bench:
         return self._judges[key]
 
     def outcome(self, probe: Probe) -> Outcome:
-        """Raises BodyNeeded if the verdict turns on a body that is not known."""
         judge = self.judge_for(probe)
         looked_up = _look_up(judge, probe.host)
         if probe.port is None:
@@ -75,20 +79,20 @@ class Bench:
         if site.host == INTERNAL_NAME:
             is_plain = lane == "http"
             return Verdict("allow", "gatekeeper answers it") if is_plain else refusal("it speaks only plain HTTP")
-        if site.barred:
+        if site.barred and lane != "http":
             return site.barred
-        if lane == "tcp" and not site.is_raw(probe.now):
+        if lane == "tcp" and not site.is_raw(probe.moment):
             return refusal("the rules for this host and port take only HTTP and TLS", "Add a rule with protocol: tcp.")
         if probe.request is None or lane in ("tcp", "tunnelled"):
-            return site.judge_connection(probe.now)
+            return site.judge_connection(probe.moment)
         limit = self.policy.config.max_parsed_body
-        if probe.body is None or len(probe.body) <= limit:
-            return site.judge_request(Content(probe.request, probe.body), probe.now)
+        if len(probe.body) <= limit:
+            return site.judge_request(Content(probe.request, probe.body), probe.moment)
         content = Content(probe.request)
         with suppress(BodyNeeded):
-            return site.judge_request(content, probe.now)
+            return site.judge_request(content, probe.moment)
         content.body, content.problem = probe.body, f"a body that a rule reads may be at most {limit} bytes"
-        return site.judge_request(content, probe.now)
+        return site.judge_request(content, probe.moment)
 
 
 def _look_up(judge: Judge, name: str) -> Verdict:
@@ -104,7 +108,7 @@ def _look_up(judge: Judge, name: str) -> Verdict:
 
 
 def _lane(site: Site, probe: Probe) -> Lane:
-    if not site.barred and site.is_raw(probe.now):
+    if not site.barred and site.is_raw(probe.moment):
         return "tcp"
     if probe.request is not None and probe.request.scheme == "http":
         return "http"

@@ -65,3 +65,36 @@ def test_a_missing_label_denies_wherever_its_rule_could_apply():
     )
     assert "needs the label 'repo'" in on_request(judge, target="/r/a/b").reason
     assert on_request(judge, target="/public").decision == "allow"
+
+
+@given(st.lists(PATTERNS, min_size=9, max_size=14), SEGMENTS, st.booleans())
+def test_many_patterns_match_what_each_does_alone(patterns, segments, generous):
+    texts, path = ["/" + "/".join(pattern) for pattern in patterns], "/" + "/".join(segments)
+    expected = any(Globs([text], "path", generous=generous).match(path, {}) for text in texts)
+    assert Globs(texts, "path", generous=generous).match(path, {}) == expected
+
+
+TESTS = st.sampled_from(['== "{}"', '!= "{}"', '.startsWith("{}")', '.endsWith("{}")', '== "{}" || true'])
+
+
+@given(st.lists(st.tuples(TESTS, SEGMENTS), min_size=9, max_size=12), SEGMENTS)
+def test_the_shortlist_drops_no_rule_whose_condition_holds(tests, segments):
+    sources = ["request.port > 0 && request.path " + test.format("/" + "/".join(words[:2])) for test, words in tests]
+    judge = judge_of(*(f"name: r{n:02}, hosts: a.test, when: '{source}'" for n, source in enumerate(sources)))
+    path = "/" + "/".join(filter(None, segments[:3]))
+    holding = tuple(rule.name for rule in judge.rules() if rule.holds({"request.path": path, "request.port": 443}))
+    assert on_request(judge, target=path).rules == (holding or ("default",))
+
+
+def test_a_verdict_weighs_only_the_rules_near_its_path():
+    judge = judge_of(*(f"name: r{n}, hosts: a.test, paths: '/repos/*/r{n}/**'" for n in range(200)))
+    assert [rule.name for rule in judge.site("a.test", 443).scales.shortlist.find("/repos/a/r7/x", None)] == ["r7"]
+
+
+def test_an_escape_does_not_hide_a_deny_behind_the_default():
+    judge = judge_of(
+        "name: read, hosts: a.test, methods: GET",
+        "name: keys, hosts: a.test, paths: /keys, action: deny, severity: critical",
+    )
+    verdict = on_request(judge, "POST", "/%6beys")
+    assert (verdict.rule, verdict.severity) == ("keys", "critical")

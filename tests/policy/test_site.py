@@ -22,7 +22,7 @@ RULES = {
     "grave": "action: deny, methods: GET, severity: critical",
     "broken": """when: 'request.headers["absent"][0] == "x"'""",
     "broken-deny": """action: deny, when: 'int(request.path) == 1'""",
-    "bad-regex": """when: 'request.path.matches("(")'""",
+    "bad-regex": """when: 'request.path.matches("(" + request.host)'""",
     "broken-post": """methods: POST, when: 'request.headers["absent"][0] == "x"'""",
     "one": "credential: one",
     "one-too": "credential: one",

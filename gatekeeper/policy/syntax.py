@@ -1,0 +1,94 @@
+"""The syntax tree of a checked CEL expression.
+
+The runtime gives it out only as a serialised `cel.expr.CheckedExpr`. The field numbers are those of CEL's
+checked.proto and syntax.proto.
+"""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+type _Message = dict[int, list[bytes]]
+
+_VARINT, _LENGTH_DELIMITED = 0, 2
+_FIXED_WIDTHS = {1: 8, 5: 4}
+
+
+class Node(NamedTuple):
+    """`text` is a string's value, or the name of a variable, field, function or loop variable.
+
+    A method's receiver is its first child. A loop's first child is what it goes over.
+    """
+
+    kind: Literal["string", "name", "field", "call", "list", "loop", "other"]
+    text: str = ""
+    children: tuple["Node", ...] = ()
+
+    def walk(self) -> Iterator["Node"]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+    def is_call(self, *functions: str) -> bool:
+        return self.kind == "call" and self.text in functions
+
+
+def tree_of(serialised: bytes) -> Node:
+    checked = _fields(serialised)[2][0]  # inside a google.protobuf.Any
+    return _node(_fields(checked)[4][0])
+
+
+def conjuncts(node: Node) -> list[Node]:
+    return [part for child in node.children for part in conjuncts(child)] if node.is_call("_&&_") else [node]
+
+
+def _node(expression: bytes) -> Node:
+    for number, [data] in _fields(expression).items():
+        inner = _fields(data)
+        match number:
+            case 3 if 6 in inner:
+                return Node("string", _text(inner, 6))
+            case 4:
+                return Node("name", _text(inner, 1))
+            case 5:
+                return Node("field", _text(inner, 2), _nodes(inner, 1))
+            case 6:
+                return Node("call", _text(inner, 2), _nodes(inner, 1, 3))
+            case 7:
+                return Node("list", "", _nodes(inner, 1))
+            case 8:
+                entries = map(_fields, inner.get(2, ()))
+                return Node("other", "", tuple(node for entry in entries for node in _nodes(entry, 3, 4)))
+            case 9:
+                return Node("loop", _text(inner, 1), _nodes(inner, 2, 4, 5, 6, 7))
+    return Node("other")
+
+
+def _nodes(message: _Message, *numbers: int) -> tuple[Node, ...]:
+    return tuple([_node(data) for number in numbers for data in message.get(number, ())])
+
+
+def _text(message: _Message, number: int) -> str:
+    return b"".join(message.get(number, ())).decode(errors="replace")
+
+
+def _fields(data: bytes) -> _Message:
+    """Only those that hold text or a message."""
+    found: _Message = {}
+    position, end = 0, len(data)
+    while position < end:
+        tag, position = _varint(data, position)
+        if tag & 7 not in (_VARINT, _LENGTH_DELIMITED):
+            position += _FIXED_WIDTHS[tag & 7]
+            continue
+        number, position = _varint(data, position)
+        if tag & 7 == _LENGTH_DELIMITED:
+            found.setdefault(tag >> 3, []).append(data[position : position + number])
+            position += number
+    return found
+
+
+def _varint(data: bytes, position: int) -> tuple[int, int]:
+    value = shift = 0
+    while (byte := data[position]) & 0x80:
+        value, shift, position = value | (byte & 0x7F) << shift, shift + 7, position + 1
+    return value | byte << shift, position + 1

@@ -1,0 +1,172 @@
+"""Which rules match all, or some, of what another one does. Look-ups do not grow with the number of rules."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain, product
+from typing import NamedTuple
+
+from gatekeeper.config import schema
+from gatekeeper.policy.addresses import Network
+from gatekeeper.policy.globs import beginning
+from gatekeeper.policy.names import join_authority
+from gatekeeper.policy.patterns import HostIndex, covering_patterns, pattern_network
+from gatekeeper.policy.rules import Rule
+from gatekeeper.policy.segments import Key, SegmentTree
+from gatekeeper.review import keys
+from gatekeeper.review.containment import any_contains, key_of
+
+FETCH = "(fetch)"
+
+
+class Reach(NamedTuple):
+    """One choice from each of a rule's lists. None is any. `ref` is a pattern for a push, or FETCH."""
+
+    host: str
+    port: int | None
+    user: str | None
+    method: str | None
+    path: str | None
+    repository: str | None
+    ref: str | None
+
+    def __str__(self) -> str:
+        where = self.host if self.port is None else join_authority(self.host, self.port)
+        words = [self.method, where + (self.path or "")]
+        if self.repository is not None:
+            words += ["fetch of" if self.ref == FETCH else f"push to {self.ref} of", self.repository]
+        return " ".join(filter(None, [*words, self.user and f"for {self.user}"]))
+
+
+def reaches(rule: Rule) -> Iterator[Reach]:
+    spec = rule.spec
+    lists = (rule.ports, spec.users, spec.methods, spec.paths, spec.git and spec.git.repos, _refs(rule))
+    return map(Reach._make, product(spec.hosts, *(found or (None,) for found in lists)))
+
+
+def outline(rule: Rule) -> Rule:
+    """The rule's hosts, ports and sandboxes, whatever the request."""
+    spec = rule.spec
+    kept = {key: getattr(spec, key) for key in ("ports", "action", "labels", "users", "expires")}
+    return Rule(schema.Rule(spec.name, spec.hosts, **kept))
+
+
+def gaps(outer: Rule, inner: Rule, reach: Reach) -> Iterator[str]:
+    """The keys, hosts aside, that keep one rule from matching all of a reach of another."""
+    spec, generous = outer.spec, outer.action != "allow"
+    if outer.ports is not None and reach.port not in outer.ports:
+        yield "ports"
+    if spec.users is not None and reach.user not in spec.users:
+        yield "users"
+    if not spec.labels.items() <= inner.spec.labels.items():
+        yield "labels"
+    if spec.methods is not None and reach.method not in spec.methods:
+        yield "methods"
+    if outer.paths is not None and not any_contains(outer.paths, reach.path or "/**", "path", generous=generous):
+        yield "paths"
+    if outer.repositories is not None and not (
+        reach.repository is not None
+        and any_contains(outer.repositories, reach.repository, "repository", generous=generous)
+        and _covers_ref(outer, reach.ref or FETCH)
+    ):
+        yield "git"
+    if spec.when is not None and spec.when != inner.spec.when:
+        yield "when"
+    yield from keys.unclassified(spec, inner.spec)
+
+
+class Coverage:
+    def __init__(self, rules: Iterable[Rule]) -> None:
+        self._trees: dict[str, SegmentTree[Rule]] = {}
+        self._meetings: dict[str, SegmentTree[Rule]] = {}
+        self._hosts = HostIndex[str]()
+        self._beneath: dict[str, list[str]] = {}
+        self._networks: list[tuple[Network, str]] = []
+        for rule in rules:
+            label = min(filter(None, _labels(rule)), default=None)
+            for host in rule.spec.hosts:
+                if host not in self._trees:
+                    self._add_host(host)
+                for user, place in product(rule.spec.users or (None,), _places(rule)):
+                    self._trees[host].add((label, user, rule.spec.when, *place), rule)
+                for place in _loose_places(rule):
+                    self._meetings[host].add(place, rule)
+
+    def covering(self, rule: Rule, reach: Reach) -> Iterator[Rule]:
+        """Those that match all of it."""
+        places = [("path", *key_of(reach.path or "/**"))]
+        if reach.repository is not None:
+            places.append(("git", *key_of(reach.repository)))
+        for host, label, place in product(self._hosts.containing(reach.host), _labels(rule) or [None], places):
+            for other in self._trees[host].find((label, reach.user, rule.spec.when, *place)):
+                if other is not rule and not any(gaps(other, rule, reach)):
+                    yield other
+
+    def meeting(self, rule: Rule, reach: Reach) -> Iterator[Rule]:
+        """Those that may match some of it."""
+        network = pattern_network(reach.host)
+        inside = self._beneath.get(reach.host, [])
+        if network is not None and network.num_addresses > 1:
+            inside = [host for other, host in self._networks if other[0] in network]
+        places = [
+            ("path", *beginning(reach.path or "/**", "path")),
+            ("git", *beginning(reach.repository or "**", "repository")),
+        ]
+        for host in chain(self._hosts.containing(reach.host), inside):
+            for other in chain.from_iterable(map(self._meetings[host].meeting, places)):
+                if other is not rule and _may_meet(other, rule, reach):
+                    yield other
+
+    def _add_host(self, host: str) -> None:
+        self._trees[host], self._meetings[host] = SegmentTree(), SegmentTree()
+        self._hosts.add([host], host)
+        if network := pattern_network(host):
+            self._networks.append((network, host))
+            return
+        for pattern, _ in covering_patterns(host):
+            if pattern != host:
+                self._beneath.setdefault(pattern, []).append(host)
+
+
+def _refs(rule: Rule) -> tuple[str, ...]:
+    git = rule.spec.git
+    if git is None:
+        return ()
+    if not (git.fetch or git.push):
+        return FETCH, "refs/*"
+    return (FETCH,) * git.fetch + (rule.refs.patterns if rule.refs else ())
+
+
+def _covers_ref(rule: Rule, ref: str) -> bool:
+    if ref == FETCH or rule.refs is None:
+        return ("refs/*" if ref != FETCH else FETCH) in _refs(rule)
+    return any_contains(rule.refs, ref, "ref", generous=rule.action != "allow")
+
+
+def _labels(rule: Rule) -> list[str | None]:
+    return [f"{name}={value}" for name, value in rule.spec.labels.items()]
+
+
+def _places(rule: Rule) -> set[Key]:
+    if rule.spec.git is not None:
+        return {("git", *key_of(pattern)) for pattern in rule.spec.git.repos}
+    return {("path", *key_of(pattern)) for pattern in rule.spec.paths or ()} or {()}
+
+
+def _loose_places(rule: Rule) -> set[Key]:
+    """As `_places`, but only so far as a pattern has one spelling."""
+    globs = rule.repositories or rule.paths
+    return {("git" if rule.repositories else "path", *key) for key in (globs.beginnings() if globs else [()])}
+
+
+def _may_meet(other: Rule, rule: Rule, reach: Reach) -> bool:
+    spec = other.spec
+    for chosen, listed in ((reach.port, other.ports), (reach.user, spec.users), (reach.method, spec.methods)):
+        if chosen is not None and listed is not None and chosen not in listed:
+            return False
+    if any(rule.spec.labels.get(name, value) != value for name, value in spec.labels.items()):
+        return False
+    return reach.ref is None or spec.git is None or any(_refs_may_meet(reach.ref, ref) for ref in _refs(other))
+
+
+def _refs_may_meet(*refs: str) -> bool:
+    shorter, longer = sorted((ref.casefold().replace("$", "*").partition("*")[0] for ref in refs), key=len)
+    return longer.startswith(shorter)

@@ -1,0 +1,84 @@
+"""Whether a rule's `when` can ever hold, by trying the values that its variables can have."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
+
+from gatekeeper.policy.conditions import ConditionError
+from gatekeeper.policy.names import is_canonical
+from gatekeeper.policy.patterns import pattern_network
+from gatekeeper.policy.protocols import git
+from gatekeeper.policy.rules import Rule
+from gatekeeper.policy.syntax import Node
+
+_MOST_TRIES = 512
+_OTHER = "\N{REPLACEMENT CHARACTER}OTHER"
+_FIXED = {
+    "request.scheme": ("http", "https"),
+    "git.service": (git.FETCH, git.PUSH),
+    "graphql.operation": ("query", "mutation", "subscription"),
+}
+_OPEN: dict[str, Callable[[str], bool]] = {
+    "request.method": str.isupper,
+    "request.path": lambda path: path.startswith("/") or path == "*",
+    "request.host": is_canonical,
+    **dict.fromkeys(("git.repository", "graphql.name", "mcp.method", "mcp.tool"), lambda _: True),
+    **dict.fromkeys(("sandbox.user", "sandbox.principal"), lambda _: True),
+}
+_HEADERS = Node("name", "request.headers")
+
+
+class Possibilities:
+    def __init__(self, rule: Rule) -> None:
+        self._rule = rule
+        self._nodes = list(rule.condition.tree().walk()) if rule.condition else []
+
+    def can_hold(self, methods: Sequence[str] | None = None, *, anywhere: bool = False) -> bool:
+        """False is certain. `anywhere` disregards the rule's other keys."""
+        condition = self._rule.condition
+        if condition is None:
+            return True
+        stated = {} if anywhere else self._stated()
+        if methods is not None:
+            stated["request.method"] = methods
+        domains = {name: found for name in condition.reads if (found := stated.get(name) or self._domain(name))}
+        while math.prod(map(len, domains.values())) > _MOST_TRIES:
+            del domains[max(domains, key=lambda name: len(domains[name]))]
+        try:
+            return any(condition.holds(dict(zip(domains, each, strict=True))) for each in product(*domains.values()))
+        except ConditionError:  # it turns on something else
+            return True
+
+    def capitalised_headers(self) -> Iterator[str]:
+        for node in self._nodes:
+            if _HEADERS in node.children and (node.kind == "field" or node.is_call("_[_]", "_[?_]", "@in")):
+                names = [node.text] if node.kind == "field" else [c.text for c in node.children if c.kind == "string"]
+                yield from (name for name in names if name != name.lower())
+
+    def _stated(self) -> dict[str, Sequence[object]]:
+        spec = self._rule.spec
+        are_names = not any("*" in host or pattern_network(host) for host in spec.hosts)
+        return {
+            "request.method": spec.methods or (),
+            "request.port": self._rule.ports or (),
+            "request.host": spec.hosts if are_names else (),
+            "sandbox.user": spec.users or (),
+        }
+
+    def _domain(self, name: str) -> Sequence[object]:
+        """A variable that is only compared with literals has those values, or some other. Empty if unknown."""
+        if name not in _OPEN:
+            return _FIXED.get(name, ())
+        variable, literals = Node("name", name), []
+        for node in self._nodes:
+            if variable not in node.children:
+                continue
+            others = [child for child in node.children if child != variable]
+            if node.is_call("@in") and others and others[0].kind == "list":
+                others = list(others[0].children)
+            elif not node.is_call("_==_", "_!=_"):
+                return ()
+            if any(other.kind != "string" for other in others):
+                return ()
+            literals += [other.text for other in others]
+        return [*filter(_OPEN[name], dict.fromkeys(literals)), _OTHER]
