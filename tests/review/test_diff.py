@@ -55,7 +55,7 @@ def widened(rules, write):
         ([f"{ASK}, approvers: one"], [f"{ASK}, approvers: [one, two]"], "approvers"),
         ([f"{ASK}, approvers: one, self_approval: false"], [f"{ASK}, approvers: one"], "self_approval"),
         ([ASK], [f"{ASK}, allow_for: 1h"], "allow_for"),
-        (["methods: GET", ASK], ["methods: GET", f"{ASK}, paths: /a"], "paths"),
+        (["", ASK], ["", f"{ASK}, paths: /a"], "paths"),
         (["", DENY], [""], "deny"),
         ([DENY], [f"{DENY}, ports: 443"], "ports"),
         ([DENY], [f"{DENY}, mode: observe"], "mode"),
@@ -114,10 +114,10 @@ def test_other_changes(old, new, key, widened):
 
 @pytest.mark.parametrize("action", ["allow", "ask", "deny"])
 def test_a_key_that_nobody_classified_fails_safe(action, widened, monkeypatch):
-    old, new = config(f"action: {action}"), config(f"action: {action}, description: new")
+    old, new = config(f"action: {action}"), config(f"action: {action}, tls: terminate")
     assert widened(old, new) == set()
-    monkeypatch.setitem(keys.HARMLESS, schema.Rule, {"name"})
-    assert widened(old, new) == {"description?"}
+    monkeypatch.setitem(keys.COMPARED, schema.Rule, keys.COMPARED[schema.Rule] - {"tls"})
+    assert widened(old, new) == {"tls?"}
 
 
 def test_renaming_reordering_splitting_and_moving_widen_nothing(widened, write):

@@ -13,9 +13,9 @@ from tests.review.samples import PROBES, RULES, config
 
 LEAVES = st.sampled_from(
     [
-        *("true", "false", "1 / 0 == 1", '"a||b" == "("', r"'\'&&' != ')'", r'r"\" == "||"', '"""a"&&""" != ""'),
+        *("true", "false", "1 / 0 == 1", '"a||b" == "("', r"'\'&&' != ')'", r'r"\(" == "||"', '"""a"&&""" != ""'),
         *("[true || false][0]", "true // || (\n", '{"a": true}.?a.orValue(false)', "[1].all(x, x > 0 && x < 1)"),
-        *('"//" != "?"', r'br"\" != b"&&"'),
+        *('"//" != "?"', r'br"\)" != b"&&"'),
     ]
 )
 FORMS = st.sampled_from(["{0} && {1}", "{0}||{1}", "({0})", "!({0})", "({0}) == ({1})", "({0}) ? ({1}) : {2}"])
