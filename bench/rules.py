@@ -1,5 +1,6 @@
 """How loading, deciding and reviewing grow with the number of rules: python -m bench.rules"""
 
+import resource
 import subprocess
 import sys
 import tempfile
@@ -52,11 +53,11 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def command_seconds(*arguments: str | Path) -> float:
-    start = time.perf_counter()
+    start = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
     done = subprocess.run([sys.executable, "-m", "gatekeeper", "rules", *arguments], capture_output=True, check=False)
     if done.returncode:
         raise SystemExit(done.stderr.decode())
-    return time.perf_counter() - start
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - start
 
 
 def measure(shape: Shape, size: int, folder: Path) -> list[str]:

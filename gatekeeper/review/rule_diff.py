@@ -6,7 +6,7 @@ termination must still hold wherever a new rule lets something out.
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import islice
 
 import msgspec
@@ -14,10 +14,10 @@ from msgspec.structs import replace
 
 from gatekeeper.config import schema
 from gatekeeper.policy.budgets import Quota
-from gatekeeper.policy.patterns import pattern_network
+from gatekeeper.policy.patterns import HostIndex, pattern_network
 from gatekeeper.policy.rules import WEB_PORTS, Rule
 from gatekeeper.review import keys
-from gatekeeper.review.changes import Details, Widening, added, listing, outside, outside_ranges
+from gatekeeper.review.changes import Details, Widening, added, listing, outside_ranges
 from gatekeeper.review.containment import any_contains
 from gatekeeper.review.coverage import Coverage, Reach, gaps, outline, reaches
 from gatekeeper.text import span
@@ -161,8 +161,14 @@ def _narrowed(rule: Rule, reach: Reach, new: RuleSet, loss: str) -> Iterator[Wid
 
 
 def _gaps(outer: Rule, inner: Rule, reach: Reach) -> list[str]:
-    hosts = outer.spec.hosts
-    return ["hosts"] if reach.host not in hosts and outside(hosts, [reach.host]) else list(gaps(outer, inner, reach))
+    return list(gaps(outer, inner, reach)) if any(_hosts_of(outer).containing(reach.host)) else ["hosts"]
+
+
+@lru_cache(maxsize=16)
+def _hosts_of(rule: Rule) -> HostIndex[bool]:
+    index = HostIndex[bool]()
+    index.add(rule.spec.hosts, True)
+    return index
 
 
 def _gap(subject: str, key: str, old: Rule, new: Rule, detail: str, *, is_lifted: bool) -> Widening:
