@@ -231,10 +231,9 @@ def pool(text: str) -> str:
 
 
 def condition(text: str) -> str:
-    from gatekeeper.policy.conditions import Condition  # slow to import, and a joined run has no need of it
+    from gatekeeper.policy.conditions import checked  # slow to import, and a joined run has no need of it
 
-    Condition(text)
-    return text
+    return checked(text)
 
 
 def duration(text: str) -> float:
