@@ -1,11 +1,14 @@
 """Presets: files of rules with `${parameter}` in them.
 
 A rule that mentions a parameter with no value is left out, and so is a `credential` key with none.
+`only_with` and `only_without` keep a rule or leave it out by a parameter that it does not otherwise use.
 """
 
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import product
+from math import prod
 from pathlib import Path
 from typing import Literal
 
@@ -14,11 +17,13 @@ from msgspec import field
 from msgspec.structs import replace
 
 from gatekeeper.config import schema
-from gatekeeper.config.files import read_nodes, typed
-from gatekeeper.config.reader import KeyPath, Reader, nearest
+from gatekeeper.config.document import Problem
+from gatekeeper.config.files import Located, read_nodes, report, typed
+from gatekeeper.config.reader import Findings, KeyPath, Reader, describe, nearest
 
 _BUILT_IN = Path(__file__).parent / "built_in"
-_REFERENCE = re.compile(r"\$\{(?!labels\.)(\w+)(\.encoded)?\}")
+_REFERENCE = re.compile(r"\$\{(?!labels\.)([\w-]+)(\.encoded)?\}")
+_SWITCHES = {"only_with": True, "only_without": False}
 _MOST_VALUES = 10_000
 
 type _Values = Mapping[str, tuple[str, ...]]
@@ -29,6 +34,7 @@ class Parameter(schema.Section, frozen=True):
     required: bool = False
     default: tuple[schema.Text, ...] = ()
     needs: tuple[schema.Name, ...] = ()  # others that must be given with it
+    default_unless: schema.Name | None = None  # once that one is given, this has no default
 
 
 class Head(schema.Section, frozen=True):
@@ -56,8 +62,8 @@ def is_built_in(file: Path) -> bool:
 
 
 def find(name: str, folder: Path) -> Path:
-    if name.endswith((".yaml", ".yml")):
-        return folder / name
+    if name.lower().endswith((".yaml", ".yml")):
+        return folder / os.path.expanduser(name)  # noqa: PTH111 - Path's raises for an unknown user
     known = built_in()
     if name.lower() not in known:
         close = nearest(name, known)
@@ -69,27 +75,56 @@ def find(name: str, folder: Path) -> Path:
 def read(file: Path) -> tuple[Head, list[yaml.Node]]:
     """Raises UsageError."""
     root = read_nodes(file, "the preset")
-    rules: list[yaml.Node] = []
-    if isinstance(root, yaml.MappingNode):
-        lists = [pair for pair in root.value if pair[0].value == "rules" and isinstance(pair[1], yaml.SequenceNode)][:1]
-        rules = [node for _, listed in lists for node in listed.value]
-        root = yaml.MappingNode(root.tag, [pair for pair in root.value if pair not in lists], root.start_mark)
-    return typed(file, root, Head)[0], rules
+    listed = _entry(root, "rules")
+    head, reader = typed(file, _without(root, "rules"), Head)
+    if not (isinstance(listed, yaml.SequenceNode) and listed.value):
+        cause = "a preset needs `rules`: a list, with '- ' before each rule"
+        raise report([Located(file, (listed or root).start_mark.line + 1, cause)])
+    if problems := [Located(file, reader.line(key), describe(key) + cause) for key, cause in _check(head)]:
+        raise report(problems)
+    return head, listed.value
+
+
+def _check(head: Head) -> Findings:
+    for name, parameter in head.parameters.items():
+        for key, others in (("needs", parameter.needs), ("default_unless", (parameter.default_unless,))):
+            for other in others:
+                if other and other not in head.parameters:
+                    yield ("parameters", name, key), f"there is no parameter '{other}'; {_hint(other, head.parameters)}"
+        if parameter.default and (parameter.required or name == "credential"):
+            yield ("parameters", name, "default"), "a required parameter, or `credential`, cannot have a default"
+
+
+def _hint(name: str, known: Iterable[str]) -> str:
+    close = nearest(name, known)
+    return f"did you mean '{close}'?" if close else f"it has {', '.join(known) or 'none'}"
+
+
+def _entry(node: yaml.Node, name: str) -> yaml.Node | None:
+    pairs = node.value if isinstance(node, yaml.MappingNode) else ()
+    return next((value for key, value in pairs if key.value == name), None)
+
+
+def _without(node: yaml.Node, name: str) -> yaml.Node:
+    """Only the first of a repeated key goes, so that the reader reports the other."""
+    if not isinstance(node, yaml.MappingNode):
+        return node
+    first = next((pair for pair in node.value if pair[0].value == name), None)
+    return yaml.MappingNode(node.tag, [pair for pair in node.value if pair is not first], node.start_mark)
 
 
 def expand(file: Path, use: schema.Preset, prefix: str) -> list[schema.Rule]:
     """Raises BadUse, or UsageError if the file itself is wrong."""
     head, nodes = read(file)
-    values = {**_values(head, use), "credential": (use.credential,) if use.credential else ()}
+    values = _values(head, use)
     rules = []
     for node in nodes:
         try:
-            [filled] = _filled(node, values, 0)
+            rule = _rule(node, values)
         except _Unset:
             continue
-        reader = Reader()
-        if (rule := reader.read(filled, schema.Rule)) is None:
-            raise BadUse(f"in {file.name}, line {reader.problems[0].line}: {reader.problems[0].cause}", "with")
+        except Problem as problem:
+            raise BadUse(f"in {file.name}, line {problem.line}: {problem.cause}", "with") from None
         rule = replace(
             rule, name=f"{prefix}/{rule.name}", labels=rule.labels | use.labels, users=use.users or rule.users
         )
@@ -99,57 +134,89 @@ def expand(file: Path, use: schema.Preset, prefix: str) -> list[schema.Rule]:
         rules.append(rule)
     if use.credential and all(rule.credential != use.credential for rule in rules):
         raise BadUse("this preset uses no credential", "credential")
+    if not rules:
+        raise BadUse(f"each of the preset's rules needs a parameter; it has {', '.join(head.parameters)}", "with")
     return rules
 
 
 def _values(head: Head, use: schema.Preset) -> _Values:
+    if "credential" in use.parameters:
+        raise BadUse("write `credential` beside `use`, not under `with`", "with", "credential")
+    for name in sorted(use.parameters.keys() - head.parameters.keys()):
+        raise BadUse(f"the preset has no parameter '{name}'; {_hint(name, head.parameters)}", "with", name)
     given = {name: found for name, found in use.parameters.items() if found}
-    for name in use.parameters.keys() - head.parameters.keys():
-        close = nearest(name, head.parameters)
-        hint = f"did you mean '{close}'?" if close else f"it has {', '.join(head.parameters) or 'none'}"
-        raise BadUse(f"the preset has no parameter '{name}'; {hint}", "with", name)
+    given |= {"credential": (use.credential,)} if use.credential else {}
+    values: dict[str, tuple[str, ...]] = {"credential": ()}
     for name, parameter in head.parameters.items():
         if parameter.required and name not in given:
             raise BadUse(f"the preset needs the parameter '{name}': {parameter.description}")
         for other in parameter.needs if name in given else ():
             if other not in given:
                 raise BadUse(f"the parameter '{name}' needs '{other}' too", "with", name)
-    return {name: given.get(name, parameter.default) for name, parameter in head.parameters.items()}
+        values[name] = () if parameter.default_unless in given else parameter.default
+    return values | given
+
+
+def _rule(node: yaml.Node, values: _Values) -> schema.Rule:
+    """Raises _Unset if the rule is left out, or Problem."""
+    for key, wanted in _SWITCHES.items():
+        if (switch := _entry(node, key)) is not None:
+            if not isinstance(switch, yaml.ScalarNode):
+                raise _problem(switch, f"{key}: expected the name of one parameter")
+            if bool(_value(switch.value, switch, values)) != wanted:
+                raise _Unset
+            node = _without(node, key)
+    reader = Reader()
+    if (rule := reader.read(_filled(node, values, 0)[0], schema.Rule)) is None:
+        raise reader.problems[0]
+    return rule
 
 
 def _filled(node: yaml.Node, values: _Values, depth: int) -> list[yaml.Node]:
     """A scalar becomes one for each value of its parameters."""
     if depth > 4:
-        raise BadUse("a rule of the preset is nested too deep", "use")
+        raise _problem(node, "the rule is nested too deep")
     if isinstance(node, yaml.ScalarNode):
-        return [yaml.ScalarNode(node.tag, text, node.start_mark) for text in _texts(node.value, values)]
+        return [yaml.ScalarNode(node.tag, text, node.start_mark) for text in _texts(node, values)]
     if isinstance(node, yaml.SequenceNode):
         items = [item for child in node.value for item in _filled(child, values, depth + 1)]
         return [yaml.SequenceNode(node.tag, items, node.start_mark)]
     pairs = []
     for key, child in node.value:
-        if key.value == "when" and _REFERENCE.search(str(child.value)):
-            raise BadUse("a parameter cannot be used in `when`, where its value could change the expression", "use")
-        if key.value != "credential" or child.value != "${credential}" or values["credential"]:
+        if key.value == "when" and isinstance(child.value, str) and _REFERENCE.search(child.value):
+            raise _problem(child, "a parameter cannot be used in `when`, where its value could change the expression")
+        try:
             found = _filled(child, values, depth + 1)
-            pairs.append((key, found[0] if len(found) == 1 else yaml.SequenceNode("", found, child.start_mark)))
+        except _Unset:
+            if key.value == "credential":
+                continue
+            raise
+        pairs.append((key, found[0] if len(found) == 1 else yaml.SequenceNode("", found, child.start_mark)))
     return [yaml.MappingNode(node.tag, pairs, node.start_mark)]
 
 
-def _texts(template: str, values: _Values) -> list[str]:
-    names = list(dict.fromkeys(name for name, _ in _REFERENCE.findall(template)))
-    for name in names:
-        if name not in values:
-            raise BadUse(f"the preset uses a parameter '{name}' that it does not declare", "use")
-        if not values[name]:
-            raise _Unset
-    texts: list[str] = []
-    for choice in product(*(values[name] for name in names)):
-        if len(texts) > _MOST_VALUES:
-            raise BadUse(f"the parameters give more than {_MOST_VALUES} combinations", "with")
-        texts.append(_substituted(template, dict(zip(names, choice, strict=True))))
-    return texts
+def _texts(node: yaml.ScalarNode, values: _Values) -> list[str]:
+    used = {name: _value(name, node, values) for name, _ in _REFERENCE.findall(node.value)}
+    if not all(used.values()):
+        raise _Unset
+    if prod(map(len, used.values())) > _MOST_VALUES:
+        raise _problem(node, f"the parameters give more than {_MOST_VALUES} combinations")
+    return [_substituted(node.value, dict(zip(used, choice, strict=True))) for choice in product(*used.values())]
+
+
+def _value(name: str, node: yaml.Node, values: _Values) -> tuple[str, ...]:
+    if name not in values:
+        raise _problem(node, f"the preset does not declare a parameter '{name}'; {_hint(name, values)}")
+    return values[name]
 
 
 def _substituted(template: str, chosen: Mapping[str, str]) -> str:
-    return _REFERENCE.sub(lambda found: chosen[found[1]].replace("/", "%2F" if found[2] else "/"), template)
+    def value(reference: re.Match[str]) -> str:
+        text = chosen[reference[1]]
+        return text.replace("/", "%2F").replace("**", "*") if reference[2] else text
+
+    return _REFERENCE.sub(value, template)
+
+
+def _problem(node: yaml.Node, cause: str) -> Problem:
+    return Problem(node.start_mark.line + 1, cause)

@@ -1,0 +1,55 @@
+version: 1
+description: Pull images from an OCI registry
+parameters:
+  hosts: {description: the registries' hosts, required: true}
+  ports: {description: their ports, default: 443}
+  images: {description: "the repositories, as in library/debian or acme/**", default: "**"}
+  auth_hosts: {description: "the token service's hosts, if they are not the registry's"}
+  token_path:
+    description: the token service's path
+    default: [/token, /token/, /v2/token, /v2/auth, /jwt/auth, /oauth2/token, /service/token]
+  download_hosts: {description: the hosts that layers are redirected to}
+  credential: {description: "for auth_hosts if there are any, and otherwise for hosts"}
+# A host that gets a credential loses the client's own Authorization header, and with it a token from the
+# service. So the credential goes to the service or to the registry, never to both.
+rules:
+  - name: pull
+    only_without: auth_hosts
+    hosts: ${hosts}
+    ports: ${ports}
+    methods: [GET, HEAD]
+    paths: &paths
+      - /v2/
+      - /v2/${images}/manifests/*
+      - /v2/${images}/blobs/*:*
+      - /v2/${images}/referrers/*
+      - /v2/${images}/tags/list
+    credential: ${credential}
+  - name: pull
+    only_with: auth_hosts
+    hosts: ${hosts}
+    ports: ${ports}
+    methods: [GET, HEAD]
+    paths: *paths
+  # The sandbox gets the token, so it may ask for none that can push, and for no refresh token.
+  - name: token
+    only_without: auth_hosts
+    hosts: ${hosts}
+    ports: ${ports}
+    methods: GET
+    paths: ${token_path}
+    when: &only-pull >-
+      !("content-type" in request.headers) && request.query.all(key,
+        key in ["account", "client_id", "scope", "service"] && request.query[key].all(value,
+          !value.contains(";") && (key != "scope" || value.matches("^repository:[^ ,:]+:pull$"))))
+  - name: token
+    hosts: ${auth_hosts}
+    ports: [443, "${ports}"]
+    methods: GET
+    paths: ${token_path}
+    when: *only-pull
+    credential: ${credential}
+  - name: downloads
+    hosts: ${download_hosts}
+    ports: [443, "${ports}"]
+    methods: [GET, HEAD]
