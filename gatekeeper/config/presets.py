@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from itertools import product
 from math import prod
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import yaml
 from msgspec import field
@@ -20,6 +20,7 @@ from gatekeeper.config import schema
 from gatekeeper.config.document import Problem
 from gatekeeper.config.files import Located, read_nodes, report, typed
 from gatekeeper.config.reader import Findings, KeyPath, Reader, describe, nearest
+from gatekeeper.text import printable
 
 _BUILT_IN = Path(__file__).parent / "built_in"
 _REFERENCE = re.compile(r"\$\{(?!labels\.)([\w-]+)(\.encoded)?\}")
@@ -29,8 +30,12 @@ _MOST_VALUES = 10_000
 type _Values = Mapping[str, tuple[str, ...]]
 
 
+def _prose(text: str) -> str:
+    return printable(" ".join(text.split()))
+
+
 class Parameter(schema.Section, frozen=True):
-    description: schema.Text
+    description: Annotated[str, _prose]
     required: bool = False
     default: tuple[schema.Text, ...] = ()
     needs: tuple[schema.Name, ...] = ()  # others that must be given with it
@@ -38,7 +43,7 @@ class Parameter(schema.Section, frozen=True):
 
 
 class Head(schema.Section, frozen=True):
-    description: schema.Text
+    description: Annotated[str, _prose]
     version: Literal[1] = 1
     parameters: dict[schema.Name, Parameter] = field(default_factory=dict)
 
