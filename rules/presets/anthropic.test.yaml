@@ -1,0 +1,21 @@
+version: 1
+config:
+  credentials: {key: {from: "env:KEY", hosts: api.anthropic.com, type: header, header: x-api-key}}
+  presets: [{use: anthropic, credential: key}]
+tests:
+  - request: "POST https://api.anthropic.com/v1/messages?beta=true"
+    expect: allow
+    rule: anthropic/inference
+    credential: key
+  - request: POST https://api.anthropic.com/v1/messages/count_tokens
+    expect: allow
+    rule: anthropic/inference
+    credential: key
+  - {request: GET https://api.anthropic.com/v1/models, expect: allow, rule: anthropic/models, credential: key}
+  - {request: HEAD https://api.anthropic.com/api/hello, expect: allow, rule: anthropic/hello, credential: none}
+  - {request: POST https://api.anthropic.com/v1/files, expect: deny}
+  - {request: GET https://api.anthropic.com/v1/messages/batches, expect: deny}
+  - {request: GET https://api.anthropic.com/v1/organizations/api_keys, expect: deny}
+  - {request: POST https://api.anthropic.com/v1/organizations/invites, expect: deny}
+  - {request: POST https://api.anthropic.com/api/oauth/claude_cli/create_api_key, expect: deny}
+  - {request: POST http://api.anthropic.com/v1/messages, expect: deny}

@@ -1,0 +1,48 @@
+version: 1
+config:
+  credentials: {login: {from: "env:LOGIN", hosts: auth.test, type: basic}}
+  presets:
+    - use: containers
+      with: {hosts: registry.test, images: acme/**, auth_hosts: auth.test, download_hosts: layers.test}
+      credential: login
+tests:
+  - {request: GET https://registry.test/v2/, expect: allow, rule: containers/pull, credential: none}
+  - request: HEAD https://registry.test/v2/acme/team/x/manifests/latest
+    expect: allow
+    rule: containers/pull
+    credential: none
+  - request: GET https://registry.test/v2/acme/x/blobs/sha256:1a2b
+    expect: allow
+    rule: containers/pull
+    credential: none
+  - {request: GET https://registry.test/v2/acme/x/tags/list, expect: allow, rule: containers/pull, credential: none}
+  - {request: GET https://registry.test/v2/other/x/manifests/latest, expect: deny}
+  - {request: GET https://registry.test/v2/_catalog, expect: deny}
+  - {request: POST https://registry.test/v2/acme/x/blobs/uploads/, expect: deny}
+  - {request: PUT https://registry.test/v2/acme/x/manifests/latest, expect: deny}
+  - {request: DELETE https://registry.test/v2/acme/x/blobs/sha256:1a2b, expect: deny}
+  - request: "GET https://auth.test/token?service=registry.test&scope=repository%3Aacme%2Fx%3Apull"
+    expect: allow
+    rule: containers/token
+    credential: login
+  - {request: "GET https://auth.test/token?scope=repository:acme/x:pull,push", expect: deny}
+  - {request: "GET https://auth.test/token?scope=repository:acme/x:pull&scope=repository:acme/x:push", expect: deny}
+  - {request: "GET https://auth.test/token?scope=repository:acme/x:push+repository:acme/x:pull", expect: deny}
+  - {request: "GET https://auth.test/token?service=a;scope=repository:acme/x:push", expect: deny}
+  - {request: "GET https://auth.test/token?offline_token=true", expect: deny}
+  - {request: POST https://auth.test/token, expect: deny}
+  - {request: "GET https://layers.test/blobs/1a2b?sig=3", expect: allow, rule: containers/downloads, credential: none}
+  - {request: PUT https://layers.test/blobs/1a2b, expect: deny}
+  # With no token service of its own, the registry gets the credential.
+  - request: GET https://registry.test/v2/x/manifests/1
+    config: &direct
+      credentials: {login: {from: "env:LOGIN", hosts: registry.test, type: basic}}
+      presets: [{use: containers, with: {hosts: registry.test}, credential: login}]
+    expect: allow
+    credential: login
+  - request: "GET https://registry.test/v2/token?scope=repository:x:pull"
+    config: *direct
+    expect: allow
+    rule: containers/token
+    credential: none
+  - {request: "GET https://registry.test/v2/token?scope=repository:x:push", config: *direct, expect: deny}

@@ -1,0 +1,36 @@
+version: 1
+config:
+  credentials: {index: {from: "env:TOKEN", hosts: index.test, type: basic}}
+  presets: [{use: python, with: {hosts: index.test, download_hosts: files.test}, credential: index}]
+tests:
+  - {request: GET https://index.test/simple/greeting/, expect: allow, rule: python/index, credential: index}
+  - {request: GET https://index.test/root/main/+simple/greeting/, expect: allow, rule: python/index, credential: index}
+  - {request: GET https://index.test/pypi/greeting/1.0/json, expect: allow, rule: python/index, credential: index}
+  - request: HEAD https://index.test/packages/ab/greeting-1.0%2Bcpu-py3-none-any.whl
+    expect: allow
+    rule: python/files
+    credential: index
+  - request: GET https://index.test/packages/ab/greeting-1.0-py3-none-any.whl.metadata
+    expect: allow
+    rule: python/files
+    credential: index
+  - request: GET https://index.test/packages/ab/greeting-1.0.tar.gz
+    expect: allow
+    rule: python/files
+    credential: index
+  - request: GET https://files.test/packages/ab/greeting-1.0.tar.gz
+    expect: allow
+    rule: python/downloads
+    credential: none
+  - {request: POST https://index.test/legacy/, expect: deny}
+  - {request: PUT https://index.test/packages/ab/greeting-1.0.tar.gz, expect: deny}
+  - {request: PUT https://files.test/packages/ab/greeting-1.0.tar.gz, expect: deny}
+  - {request: GET https://index.test/api/security/apiKey, expect: deny}
+  - {request: GET http://index.test/simple/greeting/, expect: deny}
+  - {request: GET https://other.test/simple/greeting/, expect: deny}
+  - request: GET http://index.test:8081/main/simple/a/
+    config: &part {presets: [{use: python, with: {hosts: index.test, ports: 8081, path: /main}}]}
+    expect: allow
+    rule: python/index
+    credential: none
+  - {request: GET http://index.test:8081/private/simple/a/, config: *part, expect: deny}
