@@ -22,8 +22,8 @@ def find(search: Search) -> None:
     # A source that is replaced, and has no location of its own, is the built-in one.
     sources = within(tree, "source", "*")
     replaced = any(isinstance(source, dict) and source.keys() == {"replace-with"} for source in sources)
-    for name in settings(sources, file, "replace-with"):
-        for source in within(tree, "source", name.value):
+    for other in settings(sources, file, "replace-with"):
+        for source in within(tree, "source", other.value):
             indexes += [] if within(source, "replace-with") else settings(source, file, "registry")
     indexes += [] if replaced else _default(search)
 
