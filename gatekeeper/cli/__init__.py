@@ -12,6 +12,7 @@ from gatekeeper.text import printable
 
 # Each is a module here, with a command of the same name. They are imported on use, for a quick start.
 _COMMANDS = (
+    "init",
     "run",
     "serve",
     "status",
@@ -21,6 +22,7 @@ _COMMANDS = (
     "ps",
     "cut",
     "ca",
+    "changes",
     "approvals",
     "notify",
     "log",
