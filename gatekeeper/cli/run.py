@@ -1,8 +1,9 @@
-import os
-import re
+import pwd
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -10,11 +11,12 @@ from gatekeeper.cli.options import checked, config_option, state_option
 from gatekeeper.config import sandbox_schema, values
 from gatekeeper.errors import GatekeeperError, UsageError
 from gatekeeper.ipc.client import NoDaemon
-from gatekeeper.ipc.messages import Claims
 from gatekeeper.launcher import bubblewrap
 from gatekeeper.launcher import run as launcher
 from gatekeeper.launcher.private import private_daemon
-from gatekeeper.launcher.spec import WORKSPACE, Account, Mount, Spec
+from gatekeeper.launcher.request import Request
+from gatekeeper.launcher.spec import Account
+from gatekeeper.linux import namespaces
 from gatekeeper.state import StateDir
 
 _PORT = click.IntRange(1, 65535)
@@ -36,8 +38,12 @@ class RunFailed(GatekeeperError):
     "--publish", multiple=True, metavar="[HOST_PORT:]N", help="Show a port of the sandbox on the host's loopback."
 )
 @click.option("--private", multiple=True, metavar="RANGE", help="Let allowed hosts be in a private range.")
-@click.option("--workspace", type=click.Path(exists=True, file_okay=False, path_type=Path), help="Mount as /workspace.")
+@click.option("--workspace", metavar="DIR", help="Mount as /workspace.")
+@click.option("--review/--no-review", default=None, help="Hold changes to the workspace for `gatekeeper changes`.")
 @click.option("--ro", multiple=True, metavar="SRC[:DEST]", help="Mount a path read-only.")
+@click.option("--copy", multiple=True, metavar="SRC[:DEST]", help="Give it a copy of a path, gone after the run.")
+@click.option("--home", metavar="DIR", help="Keep its home in this folder.")
+@click.option("--force-mount", multiple=True, metavar="PATH", help="Accept sockets and credentials at or in this path.")
 @click.option("--env", multiple=True, metavar="K[=V]", help="Set a variable, or pass on the caller's.")
 @click.option("--label", multiple=True, metavar="K=V", help="Label the sandbox, for rules and records.")
 @click.option("--principal", metavar="NAME", help="On whose behalf it runs. Default: the user, also under sudo.")
@@ -48,7 +54,7 @@ class RunFailed(GatekeeperError):
     "--cgroup-parent",
     metavar="DIR",
     envvar="GATEKEEPER_CGROUP_PARENT",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    type=click.Path(exists=True, file_okay=False),
     help="A cgroup v2 folder, delegated to you, in which to apply the limits.",
 )
 @click.option("--timeout", metavar="TIME", help="End the command after this long, as in 10m; exit 124.")
@@ -60,37 +66,18 @@ def run(
     preset: Sequence[str],
     secret: Sequence[str],
     host_port: Sequence[int],
-    publish: Sequence[str],
     private: Sequence[str],
-    workspace: Path | None,
-    ro: Sequence[str],
-    env: Sequence[str],
-    label: Sequence[str],
-    principal: str | None,
-    memory: str | None,
-    pids: str | None,
-    cpus: str | None,
-    cgroup_parent: Path | None,
-    timeout: str | None,
     state: StateDir,
     command: tuple[str, ...],
+    **settings: Any,
 ) -> None:
     """Run a command in a fresh sandbox.
 
     With -c, --allow, --preset, --secret, --host-port or --private it starts a daemon of its own. With none of
     them it joins the one that serves the state directory.
     """
-    mounts = [Mount(workspace.resolve(), WORKSPACE, writable=True)] if workspace else []
-    spec = Spec(
-        command=command,
-        claims=_claims(principal, label),
-        account=Account.of_caller(),
-        mounts=(*mounts, *map(Mount.read_only, ro)),
-        environment=_environment(env),
-        bounds=_bounds(memory=memory, pids=pids, cpus=cpus, timeout=timeout),
-        cgroup_parent=cgroup_parent,
-        published=_published(publish),
-    )
+    request = Request(command, Account.of_caller(), _sandbox_flags(**settings))
+    request.check()
     config = None
     if config_file or allow or preset or secret or private or host_port:
         from gatekeeper.config import flags, load, schema  # a joined run need not wait for this import
@@ -100,9 +87,10 @@ def run(
     try:
         bubblewrap.check_requirements()
         if config is None:
-            sys.exit(launcher.run(spec, state.serve_socket, state))
+            _refuse_an_ordinary_users_daemon(state)
+            sys.exit(launcher.run(request, state.serve_socket, state))
         with private_daemon(config, config_file, state) as socket:
-            sys.exit(launcher.run(spec, socket, state))
+            sys.exit(launcher.run(request, socket, state))
     except UsageError:
         raise
     except NoDaemon:
@@ -116,28 +104,38 @@ def run(
         sys.exit(130)
 
 
-def _bounds(**given: str | None) -> dict[str, float]:
-    converters: dict[str, Callable[[str], float]] = {
-        "memory": sandbox_schema.memory_bound,
-        "pids": sandbox_schema.pids_bound,
-        "cpus": sandbox_schema.cpus_bound,
-        "timeout": sandbox_schema.time_bound,
+def _refuse_an_ordinary_users_daemon(state: StateDir) -> None:
+    """It has no right to set up the network of a sandbox that root made."""
+    if not namespaces.is_real_root() or not state.serve_socket.exists():
+        return
+    if owner := state.serve_socket.stat().st_uid:
+        try:
+            name = pwd.getpwuid(owner).pw_name
+        except KeyError:
+            name = f"user {owner}"
+        raise GatekeeperError(
+            f"the daemon of {state.path} belongs to {name}, and cannot serve a sandbox of root's. "
+            "Run this as that user, without sudo."
+        )
+
+
+def _sandbox_flags(label: Sequence[str], review: bool | None, **given: Any) -> sandbox_schema.Sandbox:
+    checks = {
+        **sandbox_schema.BOUNDS,
+        **dict.fromkeys(("cgroup_parent", "workspace", "home", "ro", "copy", "force_mount"), sandbox_schema.path),
+        "env": sandbox_schema.variable_setting,
+        "publish": sandbox_schema.port_pair,
+        "principal": values.plain_text,
     }
-    return {name: checked(f"--{name}", converters[name], text) for name, text in given.items() if text is not None}
+    found: dict[str, Any] = {}
+    for key, value in given.items():
+        check = partial(checked, f"--{key.replace('_', '-')}", checks[key])
+        if value is not None:
+            found[key] = tuple(map(check, value)) if isinstance(value, tuple) else check(value)
+    return sandbox_schema.Sandbox(labels=_labels(label), review=review, **found)
 
 
-def _published(settings: Sequence[str]) -> dict[int, int]:
-    found: dict[int, int] = {}
-    for setting in settings:
-        ports = setting.split(":")
-        if len(ports) > 2 or not all(re.fullmatch(r"[0-9]{1,5}", port) and 0 < int(port) < 65536 for port in ports):
-            raise UsageError(f"--publish: expected a port, or HOST_PORT:SANDBOX_PORT, found '{setting}'")
-        if found.setdefault(int(ports[0]), int(ports[-1])) != int(ports[-1]):
-            raise UsageError(f"--publish: port {ports[0]} of the host is given twice")
-    return found
-
-
-def _claims(principal: str | None, labels: Sequence[str]) -> Claims:
+def _labels(labels: Sequence[str]) -> dict[str, str]:
     found: dict[str, str] = {}
     for label in labels:
         key, equals, value = label.partition("=")
@@ -146,17 +144,4 @@ def _claims(principal: str | None, labels: Sequence[str]) -> Claims:
         if found.setdefault(checked("--label", values.identifier, key), value) != value:
             raise UsageError(f"--label: '{key}' is given two values")
         checked(f"--label {key}", values.plain_text, value)
-    if principal is None and os.geteuid() == 0:
-        principal = os.environ.get("SUDO_USER") or None
-    return Claims(None if principal is None else checked("--principal", values.plain_text, principal), found)
-
-
-def _environment(settings: Sequence[str]) -> dict[str, str]:
-    found = {}
-    for setting in settings:
-        name, equals, value = setting.partition("=")
-        checked("--env", values.variable, name)
-        if not equals and name not in os.environ:
-            raise UsageError(f"--env: {name} is not set here; to give it a value, write {name}=VALUE")
-        found[name] = value if equals else os.environ[name]
     return found

@@ -137,6 +137,7 @@ def _anchor_paths(config: schema.Config, folder: Path) -> schema.Config:
         words = [anchored(word) if word.startswith(("./", "../", "~/")) else word for word in words]
         return "exec:" + shlex.join([anchored(program) if "/" in program else program, *words])
 
+    config = replace(config, sandbox=config.sandbox.anchored(folder))
     rules, uses = config.rules, config.presets
     tree = msgspec.to_builtins(replace(config, rules=(), presets=()))
     for (*parents, key), found in config.sources().items():

@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated
+
+from msgspec.structs import replace
 
 from gatekeeper import limits
 from gatekeeper.config import values
@@ -46,9 +49,58 @@ def _bound(text: str, convert: Callable[[str], float], least: float, most: float
     raise ValueError(f"'{text}' is not {wanted}, or `off`")
 
 
+BOUNDS: dict[str, Callable[[str], float]] = {
+    "memory": memory_bound,
+    "pids": pids_bound,
+    "cpus": cpus_bound,
+    "timeout": time_bound,
+}
+
+
+def path(text: str) -> str:
+    if not text:
+        raise ValueError("the path is empty")
+    return text
+
+
+def variable_setting(text: str) -> str:
+    values.variable(text.partition("=")[0])
+    return text
+
+
+def port_pair(text: str) -> str:
+    ports = text.split(":")
+    if len(ports) > 2 or not all(re.fullmatch(r"[0-9]{1,5}", port) and 0 < int(port) < 65536 for port in ports):
+        raise ValueError(f"expected a port, or HOST_PORT:SANDBOX_PORT, found '{text}'")
+    return text
+
+
 class Sandbox(Section, frozen=True):
+    """The flags of `run` take this form too."""
+
     proxy_port: Annotated[int, values.port_or_off] = 3128
     memory: Annotated[int, memory_bound] | None = None
     pids: Annotated[int, pids_bound] | None = None
     cpus: Annotated[float, cpus_bound] | None = None
     timeout: Annotated[float, time_bound] | None = None
+    cgroup_parent: Annotated[str, path] | None = None
+    workspace: Annotated[str, path] | None = None
+    review: bool | None = None
+    home: Annotated[str, path] | None = None
+    ro: tuple[Annotated[str, path], ...] = ()
+    copy: tuple[Annotated[str, path], ...] = ()
+    force_mount: tuple[Annotated[str, path], ...] = ()
+    env: tuple[Annotated[str, variable_setting], ...] = ()
+    publish: tuple[Annotated[str, port_pair], ...] = ()
+    labels: dict[Annotated[str, values.identifier], Annotated[str, values.plain_text]] = {}  # noqa: RUF012
+    principal: Annotated[str, values.plain_text] | None = None
+
+    def anchored(self, folder: Path) -> "Sandbox":
+        """With its paths made absolute. `~` stays, since it means the home of whoever starts a run."""
+
+        def anchor(text: str) -> str:
+            return text if re.match(r"/|~([/:]|$)", text) else f"{folder}/{text}"
+
+        single = {key: anchor(text) for key in ("cgroup_parent", "workspace", "home") if (text := getattr(self, key))}
+        lists = {key: tuple(map(anchor, getattr(self, key))) for key in ("ro", "copy", "force_mount")}
+        return replace(self, **single, **lists)

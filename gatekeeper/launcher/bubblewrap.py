@@ -14,17 +14,19 @@ from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc.messages import Provisions
 from gatekeeper.launcher import environment, filesystem, trust_stores
 from gatekeeper.launcher.bounds import Bounds
+from gatekeeper.launcher.contents import Contents
 from gatekeeper.launcher.notices import tell
-from gatekeeper.launcher.spec import Spec
+from gatekeeper.launcher.spec import WORKSPACE, Spec
 from gatekeeper.linux import namespaces, seccomp, syscalls
 from gatekeeper.linux.files import Descriptor, sealed_file
+from gatekeeper.text import printable
 
 # It waits for an explicit word. If the launcher dies first, the read fails and the command never runs.
 _SHIM = """
 echo ready >&3 && read -r word <&3 && [ "$word" = go ] || exit 125
 exec 3>&-
 command -v -- "$1" >/dev/null || [ -e "$1" ] || {
-    printf 'gatekeeper: %s: not found in the sandbox, which sees only /usr, --ro and --workspace\\n' "$1" >&2
+    printf 'gatekeeper: %s: not found in the sandbox\\n' "$1" >&2
     exit 127
 }
 exec "$@"
@@ -48,12 +50,12 @@ def check_requirements() -> None:
 class Sandbox:
     """`terminal` is a pseudo-terminal for the command to control, in place of the caller's."""
 
-    def __init__(self, spec: Spec, provisions: Provisions, bounds: Bounds, terminal: int | None) -> None:
+    def __init__(self, contents: Contents, provisions: Provisions, bounds: Bounds, terminal: int | None) -> None:
         self._shim, far = socket.socketpair()
         self._shim.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         self._status: int | None = None
         with far:
-            self._pid = _spawn(spec, provisions, bounds, terminal, far.fileno())
+            self._pid = _spawn(contents, provisions, bounds, terminal, far.fileno())
         self.process = Descriptor(os.pidfd_open(self._pid))
 
     def wait_until_ready(self) -> Descriptor:
@@ -69,6 +71,9 @@ class Sandbox:
         self._command_pid: int = struct.unpack("iII", ancillary[0][2])[0]
         self.command = Descriptor(os.pidfd_open(self._command_pid))
         return Descriptor(os.open(f"/proc/{self._command_pid}/ns/net", os.O_RDONLY))
+
+    def open_root(self) -> Descriptor:
+        return Descriptor(os.open(f"/proc/{self._command_pid}/root", os.O_PATH))
 
     def release(self) -> None:
         self._shim.sendall(b"go\n")
@@ -90,18 +95,27 @@ class Sandbox:
         return self._status
 
 
-def _spawn(spec: Spec, provisions: Provisions, bounds: Bounds, terminal: int | None, shim_socket: int) -> int:
+def _spawn(contents: Contents, provisions: Provisions, bounds: Bounds, terminal: int | None, shim_socket: int) -> int:
+    spec = contents.spec
     files = _files(spec, provisions)
     program = seccomp.sandbox_program(as_root=spec.account.is_hosts_root)
-    passed = [sealed_file(data) for data in (*(file.content for file in files), program)]
+    blank = [b"" for copy in filter(spec.needs_mount, spec.copies) if not copy.source.is_dir()]
+    passed = [sealed_file(data) for data in (*(file.content for file in files), *blank, program)]
     numbers = range(_SHIM_SOCKET + 1, _SHIM_SOCKET + len(passed) + 2)
     *file_numbers, filter_number, options_number = numbers
+    file_numbers, blanks = file_numbers[: len(files)], file_numbers[len(files) :]
 
     options = ["--unshare-net", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"]
     options += ["--hostname", environment.HOSTNAME, "--die-with-parent", "--seccomp", str(filter_number)]
     options += filesystem.arguments(
         [*bounds.mounts(), *spec.mounts], dict(zip(files, file_numbers, strict=True)), provisions
     )
+    for copy in filter(spec.needs_mount, spec.copies):
+        if copy.source.is_dir():
+            options += filesystem.empty_folder(copy.target)
+        else:
+            options += filesystem.empty_file(copy, blanks.pop())
+    options += ["--remount-ro", "/", "--chdir", str(WORKSPACE)]
     for name, value in environment.variables(spec, provisions.placeholders).items():
         options += ["--setenv", name, value]
     privilege_options, wrappers = _privilege(spec)
@@ -138,13 +152,14 @@ def _spawn(spec: Spec, provisions: Provisions, bounds: Bounds, terminal: int | N
     try:
         os.setsid()
         bounds.enter()
+        contents.enter()
         for number, copy in copies.items():
             os.dup2(copy.fileno(), number)
         for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(ignored_by_python, signal.SIG_DFL)
         os.execve(bwrap, argv, {})
     except (OSError, GatekeeperError) as error:
-        tell(f"cannot start the sandbox: {error}")
+        tell(f"cannot start the sandbox: {printable(str(error))}")
     finally:
         os._exit(125)
 

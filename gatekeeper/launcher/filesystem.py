@@ -1,5 +1,9 @@
 """Bubblewrap's arguments for what a sandbox can see."""
 
+# Unlike Path's, the tests of os.path take a folder that cannot be entered for one without the file.
+# ruff: noqa: PTH110, PTH112, PTH114
+
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -8,7 +12,7 @@ from gatekeeper import trust
 from gatekeeper.errors import UsageError
 from gatekeeper.ipc.messages import Provisions
 from gatekeeper.launcher.environment import TRUST_BUNDLE
-from gatekeeper.launcher.spec import HOME, WORKSPACE, Mount
+from gatekeeper.launcher.spec import HOME, SCRATCH, Mount
 
 _SYSTEM_FOLDERS = ("usr", "bin", "sbin", "lib", "lib32", "lib64", "libx32")
 # What installed programs need from /etc. Nothing here holds a secret, or says where this host is.
@@ -51,8 +55,8 @@ def arguments(mounts: Sequence[Mount], files: dict[File, int], provisions: Provi
     system += (Mount(path.resolve(), PurePosixPath(path)) for path in etc)
 
     yield from ("--proc", "/proc", "--dev", "/dev", "--chmod", "1777", "/dev/shm")
-    for scratch in ("/tmp", "/var/tmp", HOME, WORKSPACE):
-        yield from _parents(PurePosixPath(scratch))
+    for scratch in SCRATCH:
+        yield from _parents(scratch)
         yield from ("--perms", "1777" if "tmp" in str(scratch) else "0777", "--tmpfs", str(scratch))
     for file, descriptor in files.items():
         if file.over is None:
@@ -71,7 +75,15 @@ def arguments(mounts: Sequence[Mount], files: dict[File, int], provisions: Provi
             if file.over == mount:
                 yield from ("--perms", "0644", "--ro-bind-data", str(descriptor), str(file.target))
         yield from _protections(mount, provisions)
-    yield from ("--remount-ro", "/", "--chdir", str(WORKSPACE))
+
+
+def empty_folder(target: PurePosixPath) -> list[str]:
+    return [*_parents(target), "--perms", "0777", "--tmpfs", str(target)]
+
+
+def empty_file(copy: Mount, descriptor: int) -> list[str]:
+    mode = "0777" if copy.source.stat().st_mode & 0o111 else "0666"
+    return [*_parents(copy.target), "--perms", mode, "--bind-data", str(descriptor), str(copy.target)]
 
 
 def _new_file(target: PurePosixPath, descriptor: int) -> Iterator[str]:
@@ -88,7 +100,8 @@ def _new_file(target: PurePosixPath, descriptor: int) -> Iterator[str]:
 def _parents(target: PurePosixPath) -> Iterator[str]:
     # Left to itself, bubblewrap makes some of them 0700, which shuts out a user other than its own.
     for parent in reversed(target.parents[:-1]):
-        yield from ("--dir", str(parent))
+        is_scratch = any(top in parent.parents for top in SCRATCH)
+        yield from ("--perms", "0777" if is_scratch else "0755", "--dir", str(parent))
 
 
 def _protections(mount: Mount, provisions: Provisions) -> Iterator[str]:
@@ -106,13 +119,14 @@ def _protections(mount: Mount, provisions: Provisions) -> Iterator[str]:
             )
     for name in (*provisions.hidden_paths, *provisions.read_only_paths) if mount.writable else ():
         for step in (Path(name), *Path(name).parents):
-            if step.is_symlink() and step.parent.resolve().is_relative_to(mount.source):
+            if os.path.islink(step) and step.parent.resolve().is_relative_to(mount.source):
                 raise UsageError(f"the sandbox could replace the link {step}: use {Path(name).resolve()} instead")
+    hidden = [path for path in hidden if not any(parent in hidden for parent in path.parents)]
     for path in hidden if mount.writable else ():
         # A mask is lost when the file is replaced. The sandbox could then put a link to any file in its place.
-        if path.is_relative_to(mount.source) and not path.is_dir():
+        if path.is_relative_to(mount.source) and not os.path.isdir(path):
             raise UsageError(f"the sandbox could replace the secret in {path}. Move it out of {mount.source}.")
-    inside = [path for path in {*hidden, *fixed} if path.is_relative_to(mount.source) and path.exists()]
+    inside = [path for path in {*hidden, *fixed} if path.is_relative_to(mount.source) and os.path.exists(path)]
     inside = [path for path in inside if not any(parent in hidden for parent in path.parents)]
     # A mount point cannot be renamed, so neither can the folders that lead to these paths.
     for folder in sorted({parent for path in inside for parent in path.relative_to(mount.source).parents[:-1]}):

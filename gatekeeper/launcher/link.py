@@ -8,14 +8,15 @@ from gatekeeper.ipc import messages
 from gatekeeper.ipc.client import Client
 from gatekeeper.ipc.wire import CallFailed, Done, Packet
 from gatekeeper.launcher.bounds import Bounds
+from gatekeeper.launcher.contents import Contents
 from gatekeeper.launcher.launch import Launch
 from gatekeeper.launcher.notices import Notices, tell
-from gatekeeper.launcher.spec import Spec
 from gatekeeper.linux.files import Descriptor
 from gatekeeper.text import clipped
 
 _COMMAND_WORDS = 64
 _WORD_CHARACTERS = 512
+_FORCED_PATHS = 32
 
 
 class Link:
@@ -29,19 +30,29 @@ class Link:
     def fileno(self) -> int:
         return self._client.fileno()
 
-    def prepare(self, spec: Spec) -> messages.Provisions:
-        provisions = self._client.call(messages.Prepare(spec.claims), messages.Provisions)
-        if provisions.warning:
-            tell(provisions.warning)
-        return provisions
+    def prepare(self, claims: messages.Claims) -> messages.Provisions:
+        return self._client.call(messages.Prepare(claims), messages.Provisions)
 
-    def attach(self, spec: Spec, bounds: Bounds, namespace: Descriptor, process: Descriptor) -> str:
+    def attach(self, contents: Contents, bounds: Bounds, namespace: Descriptor, process: Descriptor) -> str:
         """Gives the sandbox's id."""
+        spec = contents.spec
         command = [clipped(_valid(word), _WORD_CHARACTERS) for word in spec.command[:_COMMAND_WORDS]]
         if len(spec.command) > _COMMAND_WORDS:
             command.append(f"[{len(spec.command) - _COMMAND_WORDS} more arguments]")
-        mounts = [_valid(str(mount)) for mount in spec.mounts]
-        launch = Launch(command, mounts, bounds.enforced, bounds.unenforced, spec.published)
+        forced = [clipped(_valid(str(path)), _WORD_CHARACTERS) for path in contents.forced[:_FORCED_PATHS]]
+        if len(contents.forced) > _FORCED_PATHS:
+            forced.append(f"[{len(contents.forced) - _FORCED_PATHS} more]")
+        launch = Launch(
+            command=command,
+            mounts=[_valid(str(mount)) for mount in spec.mounts],
+            copies=[_valid(f"{copy.source}:{copy.target}") for copy in spec.copies],
+            review=spec.review,
+            exceptions=contents.exceptions(),
+            forced=forced,
+            limits=bounds.enforced,
+            unenforced=bounds.unenforced,
+            published=spec.published,
+        )
         request = messages.Attach(spec.claims, namespace, process, launch)
         self._sandbox = self._client.call(request, messages.Attached).sandbox
         self._client.call(messages.Watch(self._sandbox), Done)

@@ -7,17 +7,26 @@ import time
 from contextlib import nullcontext
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from gatekeeper.changes.location import store_folder
+from gatekeeper.config import sandbox_schema
+from gatekeeper.ipc.messages import Provisions
+from gatekeeper.launcher import copying, environment, missing, mount_points
 from gatekeeper.launcher.bounds import Bounds, bounded
 from gatekeeper.launcher.bubblewrap import Sandbox
+from gatekeeper.launcher.contents import Contents, prepared
 from gatekeeper.launcher.link import Link
 from gatekeeper.launcher.notices import Notices, tell
 from gatekeeper.launcher.publishing import published
+from gatekeeper.launcher.request import Request
 from gatekeeper.launcher.spec import Spec
 from gatekeeper.launcher.terminal import Terminal, caller_has_terminal
 from gatekeeper.state import StateDir
-from gatekeeper.text import span
+from gatekeeper.text import printable, span
 
 TIMED_OUT = 124
+_NOT_FOUND = 127
 _RECONNECT_SECONDS = 1.0
 
 # A terminal sends the first kind to a whole job; `kill` sends the second to one process.
@@ -32,31 +41,57 @@ _GROUP_SIGNALS = (
 _PROCESS_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
-def run(spec: Spec, socket: Path, state: StateDir) -> int:
+def run(request: Request, socket: Path, state: StateDir) -> int:
     """Run the command attached to the daemon on this socket, and give its exit status."""
-    terminal = Terminal(spec.account) if caller_has_terminal() else None
+    terminal = Terminal(request.account) if caller_has_terminal() else None
     notices = Notices(state, deferred=terminal is not None)
     link = Link(socket, notices)
-    provisions = link.prepare(spec)
-    with bounded(spec, provisions.defaults) as bounds:
-        sandbox = Sandbox(spec, provisions, bounds, terminal.slave if terminal else None)
-        status = _see_through(sandbox, spec, bounds, link, terminal, socket)
+    spec, provisions = _agree(request, link)
+    store = store_folder(state)
+    provisions = replace(provisions, hidden_paths=[*provisions.hidden_paths, str(store)])
+    with prepared(spec, provisions, store) as contents, bounded(spec, provisions.defaults) as bounds:
+        sandbox = Sandbox(contents, provisions, bounds, terminal.slave if terminal else None)
+        status = _see_through(sandbox, contents, bounds, link, terminal, socket)
         notices.finish()
         if bounds.ran_out_of_memory():
             tell(f"a process was killed at the memory limit of {bounds.enforced['memory'] / 2**20:g}M")
+        if contents.overlay and not contents.overlay.run.is_empty():
+            tell(f"its changes are held for review: gatekeeper changes show {contents.overlay.run.facts.id}")
     if status is None:
         tell(f"the command was ended at its time limit of {span(bounds.enforced['timeout'])}")
     return TIMED_OUT if status is None else status
 
 
+def _agree(request: Request, link: Link) -> tuple[Spec, Provisions]:
+    claims = request.claims(sandbox_schema.Sandbox())
+    provisions = link.prepare(claims)
+    spec = request.spec(provisions.defaults)
+    if spec.claims != claims:  # default labels can bring more placeholders
+        provisions = link.prepare(spec.claims)
+    if provisions.warning:
+        tell(provisions.warning)
+    return spec, provisions
+
+
+def _furnish(sandbox: Sandbox, contents: Contents) -> str | None:
+    """Gives what to say if the command turns out to be missing."""
+    spec, root = contents.spec, sandbox.open_root()
+    mount_points.confirm(spec, root)
+    copying.copy_in(spec, root, contents.hidden)
+    return missing.explain(spec.command[0], environment.variables(spec, {})["PATH"], root, spec.account)
+
+
 def _see_through(
-    sandbox: Sandbox, spec: Spec, bounds: Bounds, link: Link, terminal: Terminal | None, socket: Path
+    sandbox: Sandbox, contents: Contents, bounds: Bounds, link: Link, terminal: Terminal | None, socket: Path
 ) -> int | None:
     """None if its time ran out."""
-    status = None
+    spec, status = contents.spec, None
     try:
         namespace = sandbox.wait_until_ready()
-        sandbox_id = link.attach(spec, bounds, namespace.copy(), sandbox.command.copy())
+        advice = _furnish(sandbox, contents)
+        sandbox_id = link.attach(contents, bounds, namespace.copy(), sandbox.command.copy())
+        if contents.overlay:
+            contents.overlay.begin(sandbox_id)
         with (
             published(spec.published, namespace, sandbox_id, socket),
             terminal.relaying() if terminal else nullcontext(),
@@ -71,6 +106,8 @@ def _see_through(
         while terminal and terminal.show_output():
             pass
         link.detach(status)
+    if status == _NOT_FOUND and advice:
+        tell(printable(advice))
     return status if in_time else None
 
 

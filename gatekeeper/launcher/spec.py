@@ -1,16 +1,18 @@
-"""What the caller asked of a sandbox."""
+"""What a sandbox is to be, once flags and defaults are put together."""
 
 import os
 import pwd
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from gatekeeper.errors import UsageError
 from gatekeeper.ipc.messages import Claims
 from gatekeeper.linux import namespaces
 
 WORKSPACE = PurePosixPath("/workspace")
 HOME = PurePosixPath("/home/agent")
+SCRATCH = (PurePosixPath("/tmp"), PurePosixPath("/var/tmp"), HOME, WORKSPACE)  # in memory, unless a mount covers them
 
 
 @dataclass(frozen=True)
@@ -18,18 +20,6 @@ class Mount:
     source: Path
     target: PurePosixPath
     writable: bool = False
-
-    @staticmethod
-    def read_only(text: str) -> "Mount":
-        """From `SRC` or `SRC:DEST`."""
-        source, colon, target = text.rpartition(":")
-        if not colon or Path(text).exists():
-            source, target = text, os.path.abspath(text)  # noqa: PTH100 - links in DEST stay as written
-        if not Path(source).exists():
-            raise UsageError(f"--ro: {source} does not exist")
-        if not target.startswith("/") or os.path.normpath(target).strip("/") == "":
-            raise UsageError(f"--ro: the destination must be an absolute path other than /, not '{target}'")
-        return Mount(Path(source).resolve(), PurePosixPath(os.path.normpath(target)))
 
     def __str__(self) -> str:
         return f"{self.source}:{self.target}:{'rw' if self.writable else 'ro'}"
@@ -40,22 +30,47 @@ class Account:
     name: str
     uid: int
     gid: int
+    home: Path = Path("/nonexistent")  # on the host
 
     @property
     def is_hosts_root(self) -> bool:
         return self.uid == 0 and namespaces.is_real_root()
 
+    @property
+    def is_under_sudo(self) -> bool:
+        return self.uid != os.getuid() and namespaces.is_real_root()
+
+    @contextmanager
+    def acting(self) -> Iterator[None]:
+        """Under sudo, reach files with no more right than the command has."""
+        if not self.is_under_sudo:
+            yield
+            return
+        gid, groups = os.getegid(), os.getgroups()
+        try:
+            os.setgroups([])
+            os.setegid(self.gid)
+            os.seteuid(self.uid)
+            yield
+        finally:
+            os.seteuid(0)
+            os.setegid(gid)
+            os.setgroups(groups)
+
     @staticmethod
     def of_caller() -> "Account":
         """Under sudo, the user who invoked it."""
-        uid, gid = os.geteuid(), os.getegid()
+        uid, gid, home = os.geteuid(), os.getegid(), os.environ.get("HOME")
         invoker = os.environ.get("SUDO_UID", ""), os.environ.get("SUDO_GID", "")
         if uid == 0 and all(number.isdecimal() for number in invoker):
             uid, gid = map(int, invoker)
+            home = os.environ.get("SUDO_HOME")
         try:
-            return Account(pwd.getpwuid(uid).pw_name, uid, gid)
+            entry = pwd.getpwuid(uid)
+            name, home = entry.pw_name, home or entry.pw_dir
         except KeyError:
-            return Account("agent", uid, gid)
+            name = "agent"
+        return Account(name, uid, gid, Path(home or Account.home).absolute())
 
 
 @dataclass(frozen=True)
@@ -64,7 +79,24 @@ class Spec:
     claims: Claims
     account: Account
     mounts: tuple[Mount, ...]
+    copies: tuple[Mount, ...]
+    workspace: Path | None
+    review: bool
+    home: Path | None
+    forced: tuple[Path, ...]  # at or beneath these, a socket or a credential may be shown
     environment: dict[str, str]
     bounds: dict[str, float]  # those given as flags
     cgroup_parent: Path | None
     published: dict[int, int]  # from a port on the host to one in the sandbox
+
+    def covering(self, target: PurePosixPath) -> Mount | None:
+        """The mount in which a path of the sandbox lies."""
+        above = (mount for mount in reversed(self.mounts) if mount.target in target.parents)
+        return max(above, key=lambda mount: len(mount.target.parts), default=None)
+
+    def needs_mount(self, copy: Mount) -> bool:
+        """Whether a copy's place is not in memory already, so that it needs a mount of its own."""
+        return self.covering(copy.target) is not None or not any(map(copy.target.is_relative_to, SCRATCH))
+
+    def mounted(self) -> list[Mount]:
+        return [*self.mounts, *filter(self.needs_mount, self.copies)]

@@ -46,6 +46,10 @@ def change_root(folder: Path) -> None:
     os.chdir("/")
 
 
+def sync_filesystem(descriptor: int) -> None:
+    _call("syncfs", descriptor)
+
+
 def prctl(option: int, value: bytes | int) -> None:
     _call("prctl", option, value, 0, 0, 0)
 

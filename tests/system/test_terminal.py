@@ -5,6 +5,7 @@ import os
 import select
 import signal
 import termios
+import tty
 from pathlib import Path
 
 import pytest
@@ -108,6 +109,28 @@ def test_the_mode_is_restored_however_the_command_ends(screen, ending, status):
         screen.process.terminate()
     assert screen.finish() == status
     assert termios.tcgetattr(screen.slave) == before
+
+
+TYPIST = """
+import fcntl, os, termios
+print("a terminal:", os.isatty(0))
+try:
+    fcntl.ioctl(0, termios.TIOCSTI, b"x")
+except PermissionError:
+    print("typing refused")
+"""
+
+
+@pytest.mark.parametrize("piped", [False, True], ids=["own terminal", "caller's terminal"])
+def test_the_command_cannot_type_into_the_callers_terminal(screen, tmp_path, piped):
+    tty.setcbreak(screen.slave)
+    with (tmp_path / "output").open("w") as file:
+        screen.run("python3", "-c", TYPIST, **({"stdout": file} if piped else {}))
+        assert screen.finish() == 0
+    said = (tmp_path / "output").read_text() + screen.shown.decode()
+    assert said.splitlines() == ["a terminal: True", "typing refused"]
+    screen.type(b"k")
+    assert os.read(screen.slave, 16) == b"k"
 
 
 def test_closing_the_window_ends_the_command(screen, gatekeeper):

@@ -1,0 +1,57 @@
+"""Checking and readying what a sandbox is given of the host's files, and saying so for the record."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gatekeeper.ipc.messages import Provisions
+from gatekeeper.launcher import mount_points, survey
+from gatekeeper.launcher.spec import Spec
+
+if TYPE_CHECKING:
+    from gatekeeper.changes.overlay import Overlay
+
+
+@dataclass(frozen=True)
+class Contents:
+    spec: Spec
+    hidden: list[Path]
+    forced: list[Path]  # the sockets and credentials that it can see
+    overlay: "Overlay | None" = None
+
+    def enter(self) -> None:
+        """In the process that becomes bubblewrap."""
+        if self.overlay:
+            self.overlay.mount()
+        mount_points.make(self.spec)
+
+    def exceptions(self) -> list[str]:
+        """The ways in which this sandbox was deliberately made less than sealed and disposable."""
+        made = {
+            "unreviewed-workspace": self.spec.workspace and not self.spec.review,
+            "kept-home": self.spec.home,
+            "forced-mount": self.forced,
+        }
+        return [name for name, applies in made.items() if applies]
+
+
+@contextmanager
+def prepared(spec: Spec, provisions: Provisions, store: Path) -> Iterator[Contents]:
+    """`store` is where reviewed runs are kept."""
+    hidden = [Path(os.path.realpath(name)) for name in provisions.hidden_paths]
+    forced = survey.forced_hazards(spec, hidden)
+    mount_points.refuse_links(spec)
+    mount_points.make_home(spec)
+    if any(mount.writable and store.is_relative_to(mount.source) for mount in spec.mounts):
+        store.mkdir(mode=0o700, parents=True, exist_ok=True)  # only what exists can be masked
+    if not (spec.review and spec.workspace):
+        yield Contents(spec, hidden, forced)
+        return
+    from gatekeeper.changes.overlay import overlay  # other runs need not wait for this import
+
+    own = [*hidden, *(Path(os.path.realpath(name)) for name in provisions.read_only_paths)]
+    with overlay(store, spec.workspace, own, mount_points.in_workspace(spec)) as made:
+        yield Contents(spec, hidden, forced, made)

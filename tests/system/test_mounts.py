@@ -1,0 +1,193 @@
+"""What of the host's files a sandbox is given, and what is refused. Every socket and credential is a decoy."""
+
+import os
+import shutil
+import socket
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.lab.callers import WAYS, Caller, tree
+from tests.lab.users import USER
+
+every_way = pytest.mark.parametrize("caller", WAYS, indirect=True)
+
+
+@pytest.fixture
+def caller(request, gatekeeper, as_user):
+    return Caller(getattr(request, "param", "user"), gatekeeper, as_user)
+
+
+def refused(done, *words):
+    assert (done.returncode, done.stdout) == (2, ""), done.stderr
+    assert all(str(word) in done.stderr for word in words), done.stderr
+
+
+@pytest.mark.parametrize("flag", ["--workspace", "--ro", "--copy", "--home"])
+def test_a_credential_folder_is_refused_unless_forced(caller, gatekeeper, flag):
+    caller.write({".ssh/id_decoy": "decoy", "project/.npmrc": "fund=false"}, caller.home)
+    for source in (caller.home, caller.home / ".ssh"):
+        refused(caller.run("echo ran", flag, source), caller.home / ".ssh", "--force-mount")
+    assert gatekeeper.records(kind="start") == []
+    caller.succeeds("true", flag, caller.project)
+    source = f"{caller.home}:/workspace/h" if flag in ("--ro", "--copy") else caller.home
+    forced = caller.succeeds("find ~ . -name id_decoy -exec cat {} +", flag, source, "--force-mount", "~/.ssh")
+    assert forced == "decoy"
+    plain, start = gatekeeper.records(kind="start")
+    assert (plain["forced"], start["forced"]) == ([], [str(caller.home / ".ssh")])
+    assert ["forced-mount" in record["exceptions"] for record in (plain, start)] == [False, True]
+
+
+def test_no_socket_of_the_host_is_visible_unless_forced(gatekeeper, tmp_path, tmp_path_factory):
+    """P17"""
+    daemon = gatekeeper.serve("rules: []")
+    runtime = tmp_path_factory.mktemp("run")
+    (runtime / "engine").mkdir()
+    with socket.socket(socket.AF_UNIX) as decoy:
+        decoy.bind(str(path := runtime / "engine/docker.sock"))
+        search = ["--", "sh", "-c", "find / -path /proc -prune -o -path /usr -prune -o -type s -print"]
+        for flags in (["--ro", path], ["--ro", runtime], ["--workspace", runtime]):
+            refused(gatekeeper("run", *flags, *search), f"{path} is a socket")
+        refused(gatekeeper("run", "--ro", daemon.state / "control.sock", *search), "state")
+        done = gatekeeper("run", "--workspace", tmp_path, *search)  # it holds the control socket
+        assert (done.returncode, done.stdout) == (0, "")
+        assert gatekeeper("run", "--ro", runtime, "--force-mount", path, *search).stdout == f"{path}\n"
+    refused(gatekeeper("run", "--ro", runtime, *search), f"{path} is a socket")
+
+
+@every_way
+def test_copies_can_be_changed_and_a_kept_home_lasts(caller, gatekeeper):
+    caller.write({".agent/settings": "host\n", ".agent/deep/tool": "echo tool", ".rc": "rc\n"}, caller.home)
+    (caller.home / ".agent/deep/tool").chmod(0o755)
+    before = tree(caller.home)
+    copies = ["--copy=~/.agent", "--copy=~/.rc", "--copy=~/.rc:/etc/agent/rc", "--copy=~/.agent:/opt/agent"]
+    script = "for f in ~/.agent/settings ~/.rc /etc/agent/rc /opt/agent/settings; do echo x >>$f; cat $f; done"
+    expected = ["host", "x", "rc", "x", "rc", "x", "host", "x", "tool"]
+    assert caller.succeeds(f"{script}; ~/.agent/deep/tool; mv ~/.rc ~/old", *copies).split() == expected
+    assert tree(caller.home) == before
+
+    kept = caller.home / "kept/agent"
+    flags = ["--home", kept, "--workspace", caller.project, "--ro=~/.rc:~/in/rc", "--copy=~/.agent"]
+    caller.succeeds("echo history >~/in/log; echo lost >~/.agent/settings; touch made", *flags)
+    assert caller.succeeds("cat ~/in/log ~/.agent/settings", *flags) == "history\nhost\n"
+    assert {path.lstat().st_uid for path in caller.home.rglob("*")} == {caller.uid}
+    first, *_, last = gatekeeper.records(kind="start")
+    assert (first["exceptions"], last["exceptions"]) == ([], ["unreviewed-workspace", "kept-home"])
+    assert last["copies"] == [f"{caller.home}/.agent:/home/agent/.agent"]
+
+
+@pytest.mark.parametrize("caller", ["sudo"], indirect=True)
+def test_root_does_not_follow_links_that_a_sandbox_left(caller, tmp_path):
+    project, private = caller.project, tmp_path / "roots-own"
+    (private / "inner").mkdir(parents=True)
+    (private / "inner/file").write_text("canary")
+    private.chmod(0o700)
+    caller.write({"real/file": "fine"})
+    caller.succeeds(f"ln -s {private}/inner link; ln -s {private}/inner/file real/leak", "--workspace", project)
+    for flags in (
+        ["--ro", project / "link"],
+        ["--copy", project / "link/file"],
+        ["--workspace", project / "link"],
+        ["--home", project / "link/new"],
+        ["--workspace", project, "--ro", f"{project}/real:/workspace/link/new"],
+        ["--home", project, "--copy", f"{project}/real/file:~/link/file"],
+    ):
+        refused(caller.run("echo ran", *flags), project / "link")
+    assert tree(private) == {"inner": None, "inner/file": "canary"}
+    assert caller.succeeds("cat /c/file; cat /c/leak || true", "--copy", f"{project}/real:/c") == "fine"
+
+    (project / "real/roots").write_text("canary")
+    (project / "real/roots").chmod(0o600)
+    refused(caller.run("cat /c/roots", "--copy", f"{project}/real:/c"), "Permission denied")
+
+
+def test_a_link_out_of_the_workspace_is_not_a_source(caller):
+    caller.write({"diary/page": "private", "project/real/page": "public"}, caller.home)
+    (caller.project / "out").symlink_to("../diary")
+    (caller.project / "in").symlink_to("real")
+    flags = ["--workspace", caller.project, "--ro"]
+    refused(caller.run("cat /data/page", *flags, "~/project/out:/data"), "leads out of")
+    assert caller.succeeds("cat /data/page", *flags, "~/project/in:/data") == "public"
+
+
+def test_a_copy_leaves_out_the_daemons_secrets(caller):
+    config = """
+        credentials: {forge: {from: "file:token", hosts: [api.forge.test]}}
+        rules: [{name: api, hosts: [api.forge.test], credential: forge}]
+    """
+    caller.write({"token": "canary-0123456789abcdef", "rules.yaml": config})
+    rules = ["-c", caller.project / "rules.yaml"]
+    assert caller.succeeds("ls ~/project", *rules, "--copy=~/project") == "rules.yaml\n"
+    refused(caller.run("echo ran", *rules, "--copy=~/project/token"), "secret")
+
+
+def test_the_configuration_gives_defaults_and_flags_win(gatekeeper, tmp_path):
+    for name in ("project", "other", "data"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "file").write_text(f"{name}\n")
+    (tmp_path / "data/.aws").mkdir()
+    gatekeeper.serve("""
+        credentials:
+          forge: {from: env:FORGE_TOKEN, hosts: [api.forge.test], env: KEY, labels: {team: infra}}
+        rules: [{name: api, hosts: [api.forge.test], credential: forge}]
+        sandbox:
+          workspace: project
+          review: true
+          home: kept
+          ro: ["data:/data"]
+          copy: ["data/file:~/copied"]
+          force_mount: [data/.aws]
+          env: [A=default, B=default]
+          labels: {team: infra, tier: low}
+          principal: ci
+          publish: ["18080:8080"]
+    """)
+    command = ["--", "sh", "-c", "cat file /data/file ~/copied; echo $A $B $KEY; touch new ~/new"]
+    done = gatekeeper("run", *command, cwd="/")
+    assert done.stdout.split() == ["project", "data", "data", "default", "default", "gk-placeholder-forge"], done.stderr
+    assert [(tmp_path / name / "new").exists() for name in ("project", "kept")] == [False, True]
+    flags = ["--workspace=other", "--no-review", "--env=B=flag", "--label=tier=high", "--principal=me"]
+    assert gatekeeper("run", *flags, *command, cwd=tmp_path).stdout.split()[::4] == ["other", "flag"]
+    assert (tmp_path / "other/new").exists()
+    assert [(r["principal"], r["labels"], r["published"]) for r in gatekeeper.records(kind="start")] == [
+        ("ci", {"team": "infra", "tier": "low"}, {"18080": 8080}),
+        ("me", {"team": "infra", "tier": "high"}, {"18080": 8080}),
+    ]
+    refused(gatekeeper("run", "-c", gatekeeper.config("sandbox: {ro: [absent]}\n"), *command), "sandbox.ro", "absent")
+
+
+@pytest.mark.parametrize("missing", ["program", "interpreter", "env", "link", "loader"])
+def test_a_missing_command_names_the_mount_that_cures_it(gatekeeper, tmp_path, missing):
+    tools, project = tmp_path / "tools", tmp_path / "project"
+    for folder in (tools / "bin", project):
+        folder.mkdir(parents=True)
+    (tool := tools / "bin/decoy-tool").write_text("#!/bin/sh\necho ran\n")
+    tool.chmod(0o755)
+    start = project / "start"
+    if missing == "link":
+        start.symlink_to(tool)
+    elif missing == "loader":
+        source = 'int puts(const char *); int main(void) { puts("ran"); }'
+        [loader] = Path("/lib").glob("ld-musl-*.so.1")
+        shutil.copy(loader, tool)
+        build = ["musl-gcc", "-xc", "-", "-o", start, f"-Wl,--dynamic-linker={tool}"]
+        subprocess.run(build, input=source, text=True, check=True)
+    else:
+        start.write_text("#!/usr/bin/env decoy-tool\n" if missing == "env" else f"#!{tool}\n")
+        start.chmod(0o755)
+    run = ["run", "--allow", "docs.forge.test", "--workspace", project]
+    command = ["--", "decoy-tool" if missing == "program" else "./start"]
+    done = gatekeeper(*run, *command, env={"PATH": f"{tools}/bin:{os.environ['PATH']}"})
+    cure = done.stderr.partition("Add: ")[2].split()
+    assert (done.returncode, cure[:2]) == (127, ["--ro", str(tools)]), done.stderr
+    assert gatekeeper(*run, *cure, *command).stdout == "ran\n"
+
+
+def test_root_is_told_to_join_an_ordinary_users_daemon_as_that_user(gatekeeper, as_user):
+    gatekeeper.serve("rules: []", preexec_fn=as_user)
+    done = gatekeeper("run", "--", "echo", "ran")
+    assert (done.returncode, done.stdout) == (125, "")
+    assert f"belongs to user {USER}" in done.stderr
+    assert "Run this as that user" in done.stderr
+    assert gatekeeper("run", "--", "echo", "ran", preexec_fn=as_user).stdout == "ran\n"
