@@ -153,8 +153,8 @@ def _spawn(contents: Contents, provisions: Provisions, bounds: Bounds, terminal:
         os.setsid()
         bounds.enter()
         contents.enter()
-        for number, copy in copies.items():
-            os.dup2(copy.fileno(), number)
+        for number, duplicate in copies.items():
+            os.dup2(duplicate.fileno(), number)
         for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(ignored_by_python, signal.SIG_DFL)
         os.execve(bwrap, argv, {})

@@ -5,6 +5,7 @@
 
 import os
 import re
+import shlex
 import stat
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -33,8 +34,8 @@ def forced_hazards(spec: Spec, hidden: Sequence[Path]) -> list[Path]:
         if refused:
             lines = [f"{printable(str(path))} is {found[path]}" for path in refused[:_NAMED]]
             lines += [f"and {len(refused) - _NAMED} more"] * (len(refused) > _NAMED)
-            cure = f"Name something narrower, or accept this with --force-mount {printable(str(source))}"
-            cure = cure if len(refused) > 1 else cure.replace(str(source), printable(str(refused[0])))
+            widest = printable(str(source if len(refused) > 1 else refused[0]))
+            cure = f"Name something narrower, or accept this with --force-mount {shlex.quote(widest)}"
             raise UsageError("\n".join([f"refusing to show {source} to the sandbox:", *lines, cure]))
         forced.update(found)
     return sorted(forced)

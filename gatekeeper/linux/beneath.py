@@ -5,7 +5,7 @@ import os
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath
 
 from gatekeeper.linux.files import Descriptor
 
@@ -18,10 +18,10 @@ class TooLarge(Exception):
     """The message says in what way."""
 
 
-def folder(top: Descriptor, path: str | PurePosixPath, *, create: bool = False) -> Descriptor:
+def folder(top: Descriptor, path: str | PurePath, *, create: bool = False) -> Descriptor:
     """A link on the way raises NotADirectoryError."""
     current = top.copy()
-    for name in PurePosixPath(path).parts:
+    for name in PurePath(path).parts:
         if name == "..":
             raise ValueError(f"{path} leaves its folder")
         if name != "/":
@@ -36,12 +36,12 @@ def absolute(path: Path) -> Descriptor:
     return folder(Descriptor(os.open("/", os.O_PATH)), path)
 
 
-def parent(top: Descriptor, path: str | PurePosixPath, *, create: bool = False) -> tuple[Descriptor, str]:
-    path = PurePosixPath(path)
+def parent(top: Descriptor, path: str | PurePath, *, create: bool = False) -> tuple[Descriptor, str]:
+    path = PurePath(path)
     return folder(top, path.parent, create=create), path.name or "."
 
 
-def status(top: Descriptor, path: str | PurePosixPath) -> os.stat_result | None:
+def status(top: Descriptor, path: str | PurePath) -> os.stat_result | None:
     try:
         holder, name = parent(top, path)
         return os.lstat(name, dir_fd=holder.fileno())
@@ -49,12 +49,12 @@ def status(top: Descriptor, path: str | PurePosixPath) -> os.stat_result | None:
         return None
 
 
-def link_target(top: Descriptor, path: str | PurePosixPath) -> str:
+def link_target(top: Descriptor, path: str | PurePath) -> str:
     holder, name = parent(top, path)
     return os.readlink(name, dir_fd=holder.fileno())
 
 
-def open_file(top: Descriptor, path: str | PurePosixPath) -> Descriptor:
+def open_file(top: Descriptor, path: str | PurePath) -> Descriptor:
     """A regular file, for reading."""
     holder, name = parent(top, path)
     file = Descriptor(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=holder.fileno()))
@@ -63,7 +63,7 @@ def open_file(top: Descriptor, path: str | PurePosixPath) -> Descriptor:
     return file
 
 
-def open_folder(top: Descriptor, path: str | PurePosixPath = ".") -> Descriptor:
+def open_folder(top: Descriptor, path: str | PurePath = ".") -> Descriptor:
     """Unlike what `folder` gives, this can be listed and changed."""
     holder, name = parent(top, path)
     return Descriptor(os.open(name, os.O_RDONLY | _FOLDER, dir_fd=holder.fileno()))

@@ -72,6 +72,7 @@ def test_copies_can_be_changed_and_a_kept_home_lasts(caller, gatekeeper):
     caller.succeeds("echo history >~/in/log; echo lost >~/.agent/settings; touch made", *flags)
     assert caller.succeeds("cat ~/in/log ~/.agent/settings", *flags) == "history\nhost\n"
     assert {path.lstat().st_uid for path in caller.home.rglob("*")} == {caller.uid}
+    assert [path.stat().st_mode & 0o022 for path in (kept, kept / "in")] == [0, 0]
     first, *_, last = gatekeeper.records(kind="start")
     assert (first["exceptions"], last["exceptions"]) == ([], ["unreviewed-workspace", "kept-home"])
     assert last["copies"] == [f"{caller.home}/.agent:/home/agent/.agent"]

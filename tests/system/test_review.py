@@ -210,6 +210,27 @@ def test_rules_and_state_inside_a_reviewed_workspace_stay_as_they_are(caller, ga
     assert config.read_text() == "rules: []\n"
 
 
+def test_a_kept_home_is_no_way_around_the_overlay(caller):
+    review(caller, "touch ~/kept ~/project/held", "--home", caller.home)
+    assert tree(caller.home) == {"kept": "", "project": None}
+    assert list(shown(caller)) == ["held"]
+
+
+def test_a_user_who_cannot_use_the_state_directory_keeps_runs_in_their_own(caller, tmp_path):
+    own = caller.home / ".local/state/gatekeeper"
+    review(caller, "touch file", "--state-dir", own)
+    (daemons := tmp_path / "roots-state").mkdir(mode=0o700)
+    assert changes(caller, "apply", "--state-dir", daemons)["applied"] == ["file"]
+
+
+def test_a_heap_of_files_cannot_crowd_a_hook_out_of_the_diff(caller):
+    heap = "for n in $(seq 17); do head -c 1048576 /dev/zero | tr '\\0' x >a$n; done"
+    review(caller, f"{heap}; mkdir -p z.git/hooks; echo run >z.git/hooks/update")
+    found = shown(caller)
+    assert found["z.git/hooks/update"]["diff"].endswith("+run\n")
+    assert [change["not_shown"] for change in found.values() if change["not_shown"]] == ["the diff is past 16 MiB"] * 2
+
+
 def test_a_full_disk_stops_apply_before_any_change(gatekeeper, as_user):
     caller = Caller("root", gatekeeper, as_user)
     syscalls.mount("tmpfs", caller.project, "tmpfs", options="size=1m")
@@ -226,10 +247,10 @@ def test_a_full_disk_stops_apply_before_any_change(gatekeeper, as_user):
 
 def test_the_hosts_mounts_and_files_are_unchanged(gatekeeper, tmp_path):
     """C19: the host's resolv.conf is a link, as with systemd-resolved."""
-    (tmp_path / "stub.conf").write_text(settings := f"nameserver {NAME_SERVER}\n")
-    for name in ("upper", "work", "project"):
+    for name in ("upper", "work", "project", "resolve"):
         (tmp_path / name).mkdir()
-    (tmp_path / "upper/resolv.conf").symlink_to(tmp_path / "stub.conf")
+    (stub := tmp_path / "resolve/stub.conf").write_text(settings := f"nameserver {NAME_SERVER}\n")
+    (tmp_path / "upper/resolv.conf").symlink_to(stub)
     script = f"""
         mount -t overlay -o lowerdir=/etc,upperdir={tmp_path}/upper,workdir={tmp_path}/work overlay /etc
         mount --make-rshared /
@@ -243,4 +264,4 @@ def test_the_hosts_mounts_and_files_are_unchanged(gatekeeper, tmp_path):
     command = ["unshare", "--mount", "sh", "-ec", script]
     done = subprocess.run(command, env=gatekeeper.environment, capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stdout) == (0, "hello from docs.forge.test\n"), done.stderr
-    assert (tmp_path / "stub.conf").read_text() == settings
+    assert stub.read_text() == settings
