@@ -15,7 +15,7 @@ CONFIG = f"""
     credentials:
       model: {{from: env:FORGE_TOKEN, hosts: [models.forge.test], env: OPENAI_API_KEY}}
     rules:
-      - {{name: model, hosts: [models.forge.test], methods: [POST], paths: [/v1/responses], credential: model}}
+      - {{name: model, hosts: [models.forge.test], paths: [/v1/responses, /v1/models], credential: model}}
     sandbox:
       ro: ["{CODEX}:/opt/node_modules"]
       copy: [~/.codex/config.toml]
@@ -23,6 +23,8 @@ CONFIG = f"""
 SETTINGS = """
 model = "mock"
 model_provider = "brokered"
+analytics.enabled = false
+features.plugins = false
 
 [model_providers.brokered]
 name = "brokered"
@@ -52,6 +54,7 @@ def model(request):
 def test_codex_completes_a_turn_without_its_key(gatekeeper, world, as_user, way):
     assert CODEX.exists(), f"{CODEX} is missing: run `make test-clients`"
     world.forge.routes["/v1/responses"] = model
+    world.forge.routes["/v1/models"] = lambda request: request.reply(b'{"models": []}')
     caller = Caller(way, gatekeeper, as_user)
     caller.write({".codex/config.toml": SETTINGS}, caller.home)
 
@@ -62,8 +65,10 @@ def test_codex_completes_a_turn_without_its_key(gatekeeper, world, as_user, way)
     assert done.returncode == 0, done.stderr
     assert "key: gk-placeholder-model" in done.stdout, done.stderr
     assert TOKEN not in done.stdout + done.stderr
-    assert [seen.headers.get_all("Authorization") for seen in world.forge.requests] == [[f"Bearer {TOKEN}"]] * 2
-    assert [record["credential"] for record in gatekeeper.crossings(kind="http", decision="allow")] == ["model"] * 2
+    assert [seen.target for seen in world.forge.requests].count("/v1/responses") == 2
+    assert {tuple(seen.headers.get_all("Authorization")) for seen in world.forge.requests} == {(f"Bearer {TOKEN}",)}
+    assert {record["credential"] for record in gatekeeper.crossings(kind="http")} == {"model"}
+    assert gatekeeper.violations() == []
     assert tree(caller.project) == {}
     assert caller("changes", "apply").returncode == 0
     assert tree(caller.project) == {"greeting": "hello\n"}
