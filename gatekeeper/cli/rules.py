@@ -2,19 +2,18 @@ import json
 import os
 import sys
 import time
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, get_args
 
 import click
 import msgspec
 
-from gatekeeper.cli.options import checked, config_option, json_option, print_json, state_option
+from gatekeeper.cli.options import checked, config_option, json_option, labels_of, print_json, state_option
 from gatekeeper.config import values
 from gatekeeper.config.load import assemble, load
 from gatekeeper.errors import UsageError
 from gatekeeper.policy.judge import Policy
-from gatekeeper.records.reader import read_records
+from gatekeeper.records.reader import read_all, read_records
 from gatekeeper.review import expectations, learning, questions, replay, suites, wording
 from gatekeeper.review.diff import aligned, widenings
 from gatekeeper.review.editor_schema import json_schema
@@ -194,7 +193,7 @@ def learn(
     state: StateDir,
 ) -> None:
     """Print the narrowest rules that allow what was refused. With -c, only those that it still needs."""
-    current, wanted = load(config_file, check_sources=False) if config_file else None, _labels(labels)
+    current, wanted = load(config_file, check_sources=False) if config_file else None, labels_of(labels)
     seen = _sightings(log, state, by_sandbox=bool(ids), by_time=False)
     chosen = [each for each in seen if each.sandbox.startswith(ids or "") and wanted.items() <= each.labels.items()]
     if (ids or labels) and not chosen:
@@ -246,24 +245,21 @@ def _question(
         body=data,
         mcp=questions.McpCall(tool=tool) if tool else None,
         push=push or None,
-        labels=_labels(labels),
+        labels=labels_of(labels),
         now=None if now is None else checked("--now", questions.moment, now),
     )
-
-
-def _labels(texts: Iterable[str]) -> dict[str, str]:
-    labels = {}
-    for name, equals, value in (text.partition("=") for text in texts):
-        if not equals:
-            raise UsageError(f"--label: expected K=V, found '{name}'")
-        labels[checked("--label", values.identifier, name)] = checked("--label", values.plain_text, value)
-    return labels
 
 
 def _sightings(log: Path | None, state: StateDir, *, by_sandbox: bool, by_time: bool) -> list[Sighting]:
     path, damaged = log or state.audit, list[int]()
     try:
-        found, unreadable = sightings(read_records(path, damaged.append), by_sandbox=by_sandbox, by_time=by_time)
+        with_archives = log is None and state.archives_of(path)
+        records = (
+            read_all(state, path, lambda _, line: damaged.append(line))
+            if with_archives
+            else read_records(path, damaged.append)
+        )
+        found, unreadable = sightings(records, by_sandbox=by_sandbox, by_time=by_time)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     if skipped := len(damaged) + unreadable:

@@ -141,8 +141,9 @@ def _anchor_paths(config: schema.Config, folder: Path) -> schema.Config:
         words = [anchored(word) if word.startswith(("./", "../", "~/")) else word for word in words]
         return "exec:" + shlex.join([anchored(program) if "/" in program else program, *words])
 
+    config = replace(config, sandbox=config.sandbox.anchored(folder))
     rules, uses = config.rules, config.presets
-    tree = msgspec.to_builtins(replace(config, rules=(), presets=()))
+    tree = msgspec.json.decode(msgspec.json.encode(replace(config, rules=(), presets=())))
     for (*parents, key), found in config.sources().items():
         reduce(operator.getitem, parents, tree)[key] = source(found.text)
     if config.upstream.ca_files:

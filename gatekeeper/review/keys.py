@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from gatekeeper.config import schema
+from gatekeeper.config.daemon_schema import Daemon, Records
 
 # Changing one of these lets nothing more out.
 HARMLESS: dict[type, set[str]] = {
@@ -13,13 +14,15 @@ HARMLESS: dict[type, set[str]] = {
     schema.Credential: {"cache", "timeout"},
     schema.Approvals: {"request_ttl", "hold", "max_announced", "keep"},
     schema.Sandbox: {"proxy_port"},
+    Daemon: {"proxies", "drain"},
+    Records: {"rotate_size", "rotate_after"},
 }
 
 # Each of these has code that says whether a change widens.
 COMPARED: dict[type, set[str]] = {
     schema.Config: {
         *("default", "mode", "rules", "credentials", "people", "approvers", "self_approval", "notify"),
-        *("max_parsed_body", "upstream", "dns", "approvals", "sandbox"),
+        *("max_parsed_body", "upstream", "dns", "approvals", "sandbox", "daemon", "records"),
     },
     schema.Rule: {
         *("hosts", "ports", "protocol", "methods", "paths", "git", "when", "labels", "users", "action", "credential"),

@@ -5,13 +5,10 @@ import hashlib
 import io
 import json
 import zipfile
-from pathlib import Path
 from urllib.parse import unquote
 
 import pytest
 
-from gatekeeper import discovery
-from gatekeeper.discovery.machine import Machine
 from tests.clients import test_apt, test_npm, test_python_packages
 from tests.clients.bench import heavy, python_mounts
 from tests.lab.daemon import TOKEN
@@ -95,8 +92,6 @@ def test_run_finds_the_mirror_that_only_the_host_knows(gatekeeper, world, index,
     (tmp_path / "home/.pip/pip.conf").write_text("[global]\nindex-url = https://me:hunter2@index.forge.test/simple")
     env = {"HOME": str(tmp_path / "home")}
     flags = ["-c", gatekeeper.config(""), "--preset=python:download_hosts=files.other.test"]
-    found = discovery.discover("python", Machine(env, Path(env["HOME"])))
-    flags += [f"--env={name}={value}" for name, value in found.variables.items()]
     script = f"{install} --target site greeting && cat site/greeting.py && env"
     done = gatekeeper("run", *flags, *python_mounts(environment), "sh", "-c", script, env=env)
     assert done.returncode == 0, done.stderr
