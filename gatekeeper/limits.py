@@ -11,6 +11,7 @@ CHUNK_LINE_BYTES = 4 * KIB
 INTERIM_RESPONSES = 16
 PATH_READINGS = 32
 STREAM_BUFFER_BYTES = 256 * KIB  # reading stops once this much is waiting
+UNCOUNTED_BYTES = 32 * KIB  # of them, what does not count against the sandbox's `limits.buffered`
 DISCARDED_BODY_BYTES = 64 * MIB  # read from a refused upload, so that its sender gets to see the refusal
 HTTP2_STREAMS = 256  # at once, on one connection
 HTTP2_FIRST_WINDOW_BYTES = 64 * KIB - 1  # what any stream may have waiting: the protocol's default
@@ -31,7 +32,7 @@ GIT_COMMAND_BYTES = 1 * MIB  # about 8,000 refs
 WEIGHED_BYTES = 32 * MIB  # a body's size, times its items, times the request's readings
 
 # Per sandbox.
-CONNECTIONS = 1024
+CONNECTIONS = 1024  # by default
 REQUESTS = 1024  # in progress at once, over both versions of HTTP
 HTTP2_SANDBOX_STREAMS = REQUESTS + HTTP2_STREAMS  # over all connections; the surplus carries refusals
 HTTP2_SANDBOX_WINDOW_BYTES = 32 * MIB  # lent to busy streams, beyond their first windows

@@ -30,6 +30,15 @@ class Cut(Section, frozen=True):
     low: _Times | None = None
 
 
+class Limits(Section, frozen=True):
+    """For each sandbox."""
+
+    connections: Annotated[int, Meta(ge=1, le=16384)] = limits.CONNECTIONS
+    buffered: Annotated[int, values.size, Meta(ge=limits.MIB, le=2**40)] = 256 * limits.MIB
+    queries_per_second: _Times = 50_000
+    crossings_per_second: _Times = 20_000
+
+
 class Launchers(Section, frozen=True):
     group: _Text
     labels: dict[_Name, tuple[_Text, ...]] = field(default_factory=dict)

@@ -11,7 +11,7 @@ from msgspec import Meta, field
 
 from gatekeeper import limits
 from gatekeeper.config import rule_values, values
-from gatekeeper.config.daemon_schema import Cut, Daemon, Launchers, Records
+from gatekeeper.config.daemon_schema import Cut, Daemon, Launchers, Limits, Records
 from gatekeeper.config.sandbox_schema import Sandbox as Sandbox
 from gatekeeper.config.section import Section as Section
 from gatekeeper.policy.model import Decision, Severity
@@ -330,6 +330,7 @@ class Config(Section, frozen=True):
     web: Web | None = None
     records: Records = Records()
     cut: Cut = Cut()
+    limits: Limits = Limits()
     launchers: tuple[Launchers, ...] = ()
     daemon: Daemon = Daemon()
 

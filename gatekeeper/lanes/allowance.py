@@ -1,6 +1,7 @@
 """What one sandbox's connections share, so that opening more of them does not buy more memory."""
 
 from gatekeeper import limits
+from gatekeeper.lanes.fairness import Buffers
 
 
 class Share:
@@ -21,7 +22,8 @@ class Share:
 
 
 class Allowance:
-    def __init__(self) -> None:
+    def __init__(self, buffers: Buffers | None = None) -> None:
+        self.buffers = buffers
         self.streams = Share(limits.HTTP2_SANDBOX_STREAMS)
         self.window_bytes = Share(limits.HTTP2_SANDBOX_WINDOW_BYTES)
         self.kept_bytes = Share(limits.SPOOLED_BYTES)

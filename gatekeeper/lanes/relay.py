@@ -1,5 +1,6 @@
 """What happens to one HTTP request, in the proxy and again in the broker: judge, ask, record, send."""
 
+import asyncio
 import logging
 import time
 from abc import ABC, abstractmethod
@@ -16,6 +17,7 @@ from gatekeeper.lanes import replies
 from gatekeeper.lanes.agreement import agreed_request
 from gatekeeper.lanes.asking import Asker, Waiter
 from gatekeeper.lanes.exchange import Call, Exchange, NotTaken, Origin, Response
+from gatekeeper.lanes.fairness import Buffers, Pace
 from gatekeeper.lanes.metering import Meter, size_of
 from gatekeeper.lanes.passages import Passages
 from gatekeeper.lanes.refusing import refusal_for
@@ -42,13 +44,25 @@ class Relay(ABC):
         self.upstreams = upstreams
         self.asker = Asker(control, judge, recorder)
         self.passages = Passages(judge, recorder)
+        upstreams.allowance.buffers = Buffers(lambda: judge.policy.config.limits.buffered, self._overflowed)
+        self._pace = Pace()
         self._control = control
         self._in_progress = 0
+
+    def delay(self) -> float:
+        """How long the next crossing must wait. That bounds how fast the sandbox can have records written."""
+        return self._pace.delay(self.judge.policy.config.limits.crossings_per_second)
+
+    def _overflowed(self, reason: str) -> None:
+        advice = "Read what you ask for, or raise `limits.buffered`."
+        self.recorder.refused(Crossing("tcp", "", None), refusal(f"a connection was closed: {reason}", advice))
 
     async def handle(self, exchange: Exchange, origin: Origin) -> None:
         """Whatever goes wrong, the client gets an answer or an abort, and the server nothing unjudged."""
         crossing = Crossing.of_request(origin.host, origin.port, exchange.head.method, exchange.head.target)
         crossing.scheme = origin.scheme
+        if delay := self.delay():
+            await asyncio.sleep(delay)
         upload = Upload(exchange, self.upstreams.allowance.kept_bytes)
         self._in_progress += 1
         try:
@@ -66,10 +80,8 @@ class Relay(ABC):
     ) -> tuple[Response, bytes] | None:
         """gatekeeper's own answer, if the server's was not passed on."""
         try:
-            if self._in_progress > limits.REQUESTS:
-                raise Refused(
-                    refusal(f"the sandbox already has {limits.REQUESTS} requests in progress", "Send fewer at once.")
-                )
+            if self._in_progress > (most := max(limits.REQUESTS, self.judge.policy.config.limits.connections)):
+                raise Refused(refusal(f"the sandbox already has {most} requests in progress", "Send fewer at once."))
             await self.dispatch(exchange, agreed_request(exchange.head, origin), upload, crossing)
         except Refused as refused:
             self.passages.end(crossing)

@@ -16,6 +16,7 @@ from typing import Any, cast
 
 from gatekeeper import limits
 from gatekeeper.ipc.wire import UpstreamFailed
+from gatekeeper.lanes.fairness import Buffers
 from gatekeeper.lanes.hangup import HangupWatch
 
 _NO_LINGER = struct.pack("ii", 1, 0)
@@ -43,7 +44,9 @@ class Stream(asyncio.Protocol):
 
     _transport: asyncio.Transport
 
-    def __init__(self, fault: Fault) -> None:
+    def __init__(self, fault: Fault, buffers: Buffers | None = None) -> None:
+        self._buffers = buffers
+        self._counted = 0
         self.fault = fault
         self.buffered = 0
         self.ended = False  # nothing more will arrive
@@ -66,9 +69,9 @@ class Stream(asyncio.Protocol):
         self._lost = asyncio.Event()
 
     @staticmethod
-    async def over(sock: socket.socket, fault: Fault, first: bytes = b"") -> "Stream":
+    async def over(sock: socket.socket, fault: Fault, first: bytes = b"", buffers: Buffers | None = None) -> "Stream":
         """Take over a connected socket, and the bytes already read from it."""
-        stream = Stream(fault)
+        stream = Stream(fault, buffers)
         stream.put_back(first)
         await asyncio.get_running_loop().connect_accepted_socket(lambda: stream, sock)
         return stream
@@ -111,6 +114,8 @@ class Stream(asyncio.Protocol):
         data = b"".join(self._received)
         self._received.clear()
         self.buffered = 0
+        if self._counted:
+            self._count()
         return data
 
     def put_back(self, data: bytes) -> None:
@@ -256,6 +261,8 @@ class Stream(asyncio.Protocol):
             self._transport.pause_reading()
             if self._hangup is not None:
                 self._hangup.start()
+        if self._reader is None and self.buffered > limits.UNCOUNTED_BYTES:
+            self._count()
         self._wake_reader()
 
     def eof_received(self) -> bool:
@@ -291,13 +298,30 @@ class Stream(asyncio.Protocol):
 
     def pause_writing(self) -> None:
         self._writing_paused = True
+        self._count()
 
     def resume_writing(self) -> None:
         self._writing_paused = False
+        self._count()
         self._last_active = self._loop.time()
         if self._writer is not None:
             self._writer.set_result(None)
             self._writer = None
+
+    def _count(self) -> None:
+        """Tell the sandbox's account what waits here, in both directions."""
+        if self._buffers is None:
+            return
+        unread = self.buffered if self.buffered > limits.UNCOUNTED_BYTES else 0
+        held = 0 if self._transport.is_closing() and not self._writing_paused else unread
+        held += self._transport.get_write_buffer_size() if self._writing_paused else 0
+        problem, self._counted = self._buffers.change(held - self._counted), held
+        if problem is not None:
+            self._failure, self.ended, self.buffered = problem, True, 0
+            self._received.clear()
+            self._buffers.change(-held)
+            self._buffers, self._counted = None, 0
+            self._loop.call_soon(self.abort)
 
     def _pending_error(self) -> int:
         if self._closed:

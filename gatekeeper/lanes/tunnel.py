@@ -15,6 +15,7 @@ from functools import cache
 
 from gatekeeper import limits
 from gatekeeper.errors import GatekeeperError
+from gatekeeper.lanes.fairness import Buffers
 from gatekeeper.lanes.hangup import HangupWatch
 from gatekeeper.lanes.metering import Meter
 from gatekeeper.lanes.stream import reset_on_close
@@ -35,6 +36,8 @@ def _pipe() -> tuple[int, int]:
 class _Direction:
     opposite: "_Direction"
     meter: Meter | None = None
+    buffers: Buffers | None = None
+    _counted = 0
     refused: Exception | None = None
 
     def __init__(self, source: socket.socket, sink: socket.socket, first: bytes, stopped: Callable[[], None]) -> None:
@@ -58,6 +61,7 @@ class _Direction:
         self.error = self.error or error
         self._loop.remove_reader(self._source.fileno())
         self._loop.remove_writer(self._sink.fileno())
+        self._count(0)
         self._stopped()
 
     def _splice(self) -> None:
@@ -102,7 +106,14 @@ class _Direction:
         if self.hangup is not None:
             self.hangup.start()
 
+    def _count(self, held: int) -> str | None:
+        change, self._counted = held - self._counted, held
+        return self.buffers.change(change) if self.buffers is not None and change else None
+
     def _keep(self, data: bytes) -> None:
+        if problem := self._count(len(data)):
+            self.stop(OSError(errno.ENOBUFS, problem))
+            return
         self._unsent = memoryview(data)
         self._loop.remove_reader(self._source.fileno())
         self._loop.add_writer(self._sink.fileno(), self._send_kept)
@@ -121,6 +132,7 @@ class _Direction:
             self._loop.add_writer(self._sink.fileno(), self._send_kept)
         else:
             self._unsent = memoryview(b"")
+            self._count(0)
             self._loop.remove_writer(self._sink.fileno())
             self._loop.add_reader(self._source.fileno(), self._splice)
             if self.hangup is not None:
@@ -163,6 +175,7 @@ async def tunnel(
     crossing: Crossing,
     silence: float,
     meter: Meter | None = None,
+    buffers: Buffers | None = None,
 ) -> None:
     """Relay until both sides have finished, starting with the bytes already read from the client.
 
@@ -173,6 +186,7 @@ async def tunnel(
     up.meter = meter
     down = _Direction(server, client, b"", changed.set)
     up.opposite, down.opposite = down, up
+    up.buffers = down.buffers = buffers
     up.hangup = HangupWatch(client, lambda: down.stop(OSError(errno.ECONNRESET, os.strerror(errno.ECONNRESET))))
     clean = False
     try:

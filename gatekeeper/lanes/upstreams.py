@@ -94,7 +94,7 @@ class Upstreams:
             dialled = await self.dials.dial(
                 request.host, request.port, route.verdict, crossing, forwarded=route.forwarded
             )
-            stream = await Stream.over(dialled.socket.into_socket(), UpstreamFailed)
+            stream = await Stream.over(dialled.socket.into_socket(), UpstreamFailed, buffers=self.allowance.buffers)
         except BaseException:
             settle()
             raise

@@ -97,14 +97,17 @@ class Connection:
             self._crossing.kind = "tls"
             await self._serve_tls(first)
         elif first and first.startswith(PREFACE):
-            await self._serve_http(await Stream.over(self._sock, ClientFailed, first), "http", http2=True)
+            await self._serve_http(await self._stream(first), "http", http2=True)
         elif barred and not (first and heads.could_begin_request(first)):
             raise Refused(barred)
         elif first:
-            await self._serve_http(await Stream.over(self._sock, ClientFailed, first), "http", http2=False)
+            await self._serve_http(await self._stream(first), "http", http2=False)
         elif first is None:
             advice = "If the server speaks first, the rule needs `protocol: tcp`."
             raise Refused(refusal("the client sent nothing", advice, "low"))
+
+    async def _stream(self, first: bytes) -> Stream:
+        return await Stream.over(self._sock, ClientFailed, first, self._relay.upstreams.allowance.buffers)
 
     async def _serve_tls(self, first: bytes) -> None:
         site, reader = self._site, hello.HelloReader()
@@ -137,7 +140,7 @@ class Connection:
         context = await self._leaves.context(
             self._relay.judge.sandbox.id, site.host, site.port, "h2" if http2 else "http/1.1"
         )
-        stream = await Stream.over(self._sock, ClientFailed, received)
+        stream = await self._stream(received)
         try:
             await stream.start_tls(context)
         except ClientFailed as error:
@@ -162,6 +165,8 @@ class Connection:
             await http1_server.serve(stream, handle, on_malformed)
 
     async def _tunnel(self, first: bytes) -> None:
+        if delay := self._relay.delay():
+            await asyncio.sleep(delay)
         site, relay, crossing = self._site, self._relay, self._crossing
         verdict = site.judge_connection(time.time())
         if verdict.decision == "deny":
@@ -180,7 +185,15 @@ class Connection:
         with dialled.socket.into_socket() as upstream:
             try:
                 async with asyncio.timeout(None if lapses == math.inf else lapses - time.time()):
-                    await tunnel(self._sock, upstream, first, crossing, site.silence(verdict), meter)
+                    await tunnel(
+                        self._sock,
+                        upstream,
+                        first,
+                        crossing,
+                        site.silence(verdict),
+                        meter,
+                        relay.upstreams.allowance.buffers,
+                    )
             except TimeoutError:
                 crossing.error = "its rule expired"
 

@@ -39,7 +39,8 @@ class ExplicitProxy:
             if not (more := await receive(sock, deadline)):
                 return
             data += more
-        await server.serve(await Stream.over(sock, ClientFailed, data), self._forward, self._record_malformed)
+        stream = await Stream.over(sock, ClientFailed, data, self._relay.upstreams.allowance.buffers)
+        await server.serve(stream, self._forward, self._record_malformed)
 
     async def _connect(self, sock: socket.socket, request: bytes, early: bytes) -> None:
         crossing = Crossing("connect", "", None)

@@ -7,6 +7,7 @@ from typing import Any
 
 from gatekeeper import limits
 from gatekeeper.errors import GatekeeperError
+from gatekeeper.lanes.fairness import Pace
 from gatekeeper.lanes.stream import ClientFailed, Stream
 from gatekeeper.policy.judge import Judge
 from gatekeeper.policy.model import Refused, refusal
@@ -17,6 +18,7 @@ from gatekeeper.records.recorder import Crossing, Recorder
 from gatekeeper.tasks import Tasks
 
 _PKTINFO_SPACE = socket.CMSG_SPACE(12)
+_BATCH = 64  # then other sandboxes have their turn
 _CACHED_REPLIES = 256
 _CACHED_QUERY_BYTES = 320
 
@@ -29,6 +31,8 @@ class Resolver:
         self._pool = pool
         self._replies: dict[bytes, bytes] = {}  # to allowed queries; both without their id
         self._tasks = Tasks()
+        self._pace = Pace()
+        self._pause: asyncio.TimerHandle | None = None
         asyncio.get_running_loop().add_reader(udp.fileno(), self._receive)
 
     def forget(self) -> None:
@@ -36,6 +40,8 @@ class Resolver:
 
     async def close(self) -> None:
         self._receive()
+        if self._pause is not None:
+            self._pause.cancel()
         asyncio.get_running_loop().remove_reader(self._udp.fileno())
         await self._tasks.stop(limits.DRAIN_SECONDS)
         self._udp.close()
@@ -53,23 +59,37 @@ class Resolver:
                         return
                     stream.write(len(reply).to_bytes(2) + reply)
                     await stream.flush()
-                    await asyncio.sleep(0)
+                    await asyncio.sleep(self._delay(1))
         except ClientFailed:
             return
         finally:
             stream.close()
 
+    def _delay(self, queries: int) -> float:
+        return self._pace.delay(self._judge.policy.config.limits.queries_per_second, queries)
+
     def _receive(self) -> None:
-        for _ in range(64):
+        """Past the sandbox's rate, its queries wait in the kernel, which drops what does not fit."""
+        if delay := self._delay(self._take_some()):
+            loop = asyncio.get_running_loop()
+            loop.remove_reader(self._udp.fileno())
+            if self._pause is not None:
+                self._pause.cancel()
+            self._pause = loop.call_later(delay, loop.add_reader, self._udp.fileno(), self._receive)
+
+    def _take_some(self) -> int:
+        most = min(_BATCH, self._judge.policy.config.limits.queries_per_second)
+        for taken in range(most):
             try:
                 packet, ancillary, _, client = self._udp.recvmsg(limits.DNS_QUERY_BYTES, _PKTINFO_SPACE)
             except OSError:
-                return
+                return taken
             asked_at = ancillary[0][2][8:12] if ancillary else bytes(4)
             if cached := self._replies.get(packet[2:]):
                 self._send(packet[:2] + cached, asked_at, client)
             elif len(self._tasks) < limits.PENDING_QUERIES:
                 self._tasks.start(self._answer_datagram(packet, asked_at, client))
+        return most
 
     async def _answer_datagram(self, packet: bytes, asked_at: bytes, client: Any) -> None:
         if reply := await self._answer(packet):

@@ -89,12 +89,15 @@ class ProxiedSandbox:
             await self._control.call(Done(), Done)  # control has now had every notice
 
     def _accepted(self, service: Service, sock: socket.socket) -> None:
-        if len(self._connections) < limits.CONNECTIONS:
+        if len(self._connections) < (most := self.judge.policy.config.limits.connections):
             self._connections.start(self._serve(service, sock))
             return
         address, port = sock.getsockname()
-        reason = f"the sandbox already has {limits.CONNECTIONS} connections open"
-        self._recorder.refused(Crossing("tcp", self._pool.known_name(address) or address, port), refusal(reason))
+        reason = f"the sandbox already has {most} connections open"
+        self._recorder.refused(
+            Crossing("tcp", self._pool.known_name(address) or address, port),
+            refusal(reason, "Open fewer at once, or raise `limits.connections`."),
+        )
         reset_on_close(sock)
         sock.close()
 
@@ -114,7 +117,9 @@ class ProxiedSandbox:
         with server.into_socket() as sock, suppress(GatekeeperError):  # without a record, nothing is relayed
             self._recorder.allowed(crossing, Verdict("allow", "published by the launcher", (f"--publish {port}",)))
             try:
-                await tunnel(sock, visitor, b"", crossing, limits.SILENCE_SECONDS)
+                await tunnel(
+                    sock, visitor, b"", crossing, limits.SILENCE_SECONDS, None, self.relay.upstreams.allowance.buffers
+                )
             finally:
                 self._recorder.finished(crossing)
 
