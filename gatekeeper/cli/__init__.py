@@ -11,7 +11,7 @@ from gatekeeper.errors import GatekeeperError
 from gatekeeper.text import printable
 
 # Each is a module here, with a command of the same name. They are imported on use, for a quick start.
-_COMMANDS = ("run", "serve", "status", "approvals", "notify", "log", "rules", "demo")
+_COMMANDS = ("run", "serve", "status", "approvals", "notify", "log", "rules", "verify", "doctor", "demo")
 
 
 class _Commands(click.Group):

@@ -1,0 +1,38 @@
+import sys
+from pathlib import Path
+
+import click
+
+from gatekeeper.cli.options import config_option, json_option, print_json, state_option
+from gatekeeper.doctor.examination import examine
+from gatekeeper.state import StateDir
+from gatekeeper.text import printable
+
+
+@click.command()
+@config_option(required=False)
+@click.option(
+    "--cgroup-parent",
+    metavar="DIR",
+    envvar="GATEKEEPER_CGROUP_PARENT",
+    type=click.Path(path_type=Path, readable=False),
+    help="As for `run`.",
+)
+@json_option
+@state_option
+def doctor(config_file: Path | None, cgroup_parent: Path | None, as_json: bool, state: StateDir) -> None:
+    """Check that this host and user can run sandboxes, and say how to cure what is missing.
+
+    Exits 1 if something needed fails. With -c it reads each secret and runs each `exec:` command, and prints no value.
+    """
+    checks = examine(config_file, state, cgroup_parent)
+    healthy = all(check.state != "fail" for check in checks)
+    if as_json:
+        print_json({"ok": healthy, "checks": [check._asdict() for check in checks]})
+    else:
+        width = max(len(check.name) for check in checks) + 2
+        for check in checks:
+            click.echo(printable(f"{check.state:<6}{check.name:<{width}}{check.detail}"))
+            if check.cure:
+                click.echo(printable(f"{'':<{6 + width}}{check.cure}"))
+    sys.exit(0 if healthy else 1)
