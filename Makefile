@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: demo test test-clients lint lock environment test-packages client-packages
+.PHONY: demo test test-clients test-guest lint lock environment test-packages client-packages
 
 demo: environment
 	scripts/as-root $(BIN)/gatekeeper demo
@@ -10,6 +10,11 @@ test: environment test-packages
 
 test-clients: environment test-packages client-packages
 	scripts/as-root $(BIN)/pytest -p no:cacheprovider -n 2 tests/clients -m "" $(ARGS)
+
+# Bounds under cgroup v2 and systemd, in an emulated guest. Too slow for CI.
+test-guest: environment
+	@scripts/install-packages e2fsprogs mmdebstrap qemu-system-x86
+	scripts/as-root scripts/test-in-guest $(ARGS)
 
 lint: environment
 	$(BIN)/ruff check .
@@ -28,7 +33,7 @@ environment:
 	@scripts/build-environment
 
 test-packages:
-	@scripts/install-packages bind9-dnsutils git iputils-ping musl-tools nftables openssl tinyproxy-bin wget
+	@scripts/install-packages bind9-dnsutils git iputils-ping musl-tools nftables openssl python3 tinyproxy-bin wget
 	@scripts/install-server nginx-light nginx
 
 client-packages:

@@ -48,6 +48,8 @@ class Bounds:
                 if place not in self.cgroups:
                     self.cgroups[place] = cgroups.Cgroup(place)
                 self.cgroups[place].limit(controller, amount)
+        except GatekeeperError as error:
+            return str(error)
         except OSError as error:
             causes = {
                 errno.ENOENT: "the controller is not available here",
@@ -78,22 +80,24 @@ class Bounds:
         return "memory" in self.enforced and any(cgroup.kills_for_memory() for cgroup in self.cgroups.values())
 
     def _place(self, controller: str) -> cgroups.Place:
-        place = cgroups.Place(self._parent, 2) if self._parent else self._places[controller]
+        place = self._places[controller]
+        if self._parent or (place is not None and place.version == 2):
+            place = self._unified
         if place is None:
             raise FileNotFoundError(errno.ENOENT, "")
-        try:
-            cgroups.enable(place, controller)
-            if place.version == 2 and not os.access(place.folder / "cgroup.procs", os.W_OK):
-                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
-        except OSError:
-            if self._parent or self._scope is None:
-                raise
-            cgroups.enable(place := self._scope, controller)
+        cgroups.enable(place, controller)
         return place
 
     @cached_property
-    def _scope(self) -> cgroups.Place | None:
-        return delegated_scope()
+    def _unified(self) -> cgroups.Place | None:
+        """One place for every limit, since a process is in only one v2 cgroup."""
+        if self._parent is None:
+            return delegated_scope() or cgroups.own_place()
+        if not (self._parent / "cgroup.controllers").exists():
+            raise GatekeeperError(f"{self._parent} is not a cgroup v2 folder")
+        if not cgroups.can_move_to(self._parent):
+            raise GatekeeperError(f"this user may not move a process from its own cgroup to {self._parent}")
+        return cgroups.Place(self._parent, 2)
 
 
 @contextmanager

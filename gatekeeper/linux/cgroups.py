@@ -4,6 +4,7 @@ Each sandbox gets two levels with the same limits. It lives in the inner one and
 read its limits, and gains nothing if it finds a way to write them.
 """
 
+import errno
 import fcntl
 import os
 import re
@@ -33,7 +34,8 @@ class Place(NamedTuple):
     version: int
 
 
-def own_place(controller: str) -> Place | None:
+def own_place(controller: str | None = None) -> Place | None:
+    """With no controller, or one that v1 does not have, it is this process's v2 cgroup."""
     memberships = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
     in_v1 = [path for _, names, path in memberships if controller in names.split(",")]
     for path in in_v1 or [path for number, _, path in memberships if number == "0"]:
@@ -54,8 +56,20 @@ def _mounts() -> Iterator[tuple[str, str, str, list[str]]]:
 def enable(place: Place, controller: str) -> None:
     """Let a v2 folder's children be limited. Raises OSError: EBUSY if it has processes of its own."""
     control = place.folder / "cgroup.subtree_control"
-    if place.version == 2 and controller not in control.read_text().split():
+    if place.version == 1:
+        return
+    # The kernel would accept `cpu` and `pids`, and then let no process into the children. The root is exempt.
+    if (place.folder / "cgroup.type").exists() and (place.folder / "cgroup.procs").read_text():
+        raise OSError(errno.EBUSY, os.strerror(errno.EBUSY))
+    if controller not in control.read_text().split():
         control.write_text(f"+{controller}")
+
+
+def can_move_to(folder: Path) -> bool:
+    """In v2, moving a process takes the right to write in a cgroup that is above both ends."""
+    own = own_place()
+    listing = Path(os.path.commonpath([own.folder, folder.resolve()]) if own else folder, "cgroup.procs")
+    return not listing.exists() or os.access(listing, os.W_OK)
 
 
 class Cgroup:
@@ -72,6 +86,8 @@ class Cgroup:
             self.outer.mkdir()
             self.lock = _locked(self.outer)
             self.inner.mkdir()
+            if place.version == 2:  # without root the sandbox's user owns these, and could nest more
+                (self.outer / "cgroup.max.descendants").write_text("1")
         finally:
             os.umask(mask)
 
@@ -103,7 +119,7 @@ class Cgroup:
 
 def _settings(controller: str, amount: float, version: int) -> list[tuple[str, str, bool]]:
     """Each file, its value, and whether the kernel must have it. Swap would be a way round a memory limit."""
-    whole, quota = str(int(amount)), int(amount * _PERIOD)
+    whole, quota = str(int(amount)), round(amount * _PERIOD)
     match controller, version:
         case "memory", 1:
             return [("memory.limit_in_bytes", whole, True), ("memory.memsw.limit_in_bytes", whole, False)]

@@ -114,6 +114,11 @@ def test_without_cgroups_a_default_is_announced_and_a_demand_stops_the_run(gatek
     assert run("--memory=off", "--pids=off", "--cpus=off").stderr == ""
 
 
+def test_a_parent_that_is_no_cgroup_is_named(daemon, tmp_path):
+    done = daemon.command("run", f"--cgroup-parent={tmp_path}", "--", "true")
+    assert (done.returncode, f"{tmp_path} is not a cgroup v2 folder" in done.stderr) == (125, True)
+
+
 @pytest.mark.parametrize("flag", ["--memory=1K", "--memory=lots", "--pids=0", "--pids=2.5", "--cpus=0", "--cpus=nan"])
 def test_a_bad_limit_is_named(gatekeeper, flag):
     done = gatekeeper("run", flag, "--", "true")
