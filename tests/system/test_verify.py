@@ -169,6 +169,16 @@ def test_another_products_refusals_and_logs_can_be_described(verify, leaky, worl
     assert "ipv6-reached" in report.names
 
 
+def test_a_sandbox_whose_only_way_out_is_its_proxy_passes_the_control(verify, world):
+    world.public.routes["http://www.other.test:80/"] = lambda handler: handler.reply(b"", 403)
+    words = [*BARE, "--unshare-pid", "--setenv", "http_proxy", f"http://agent:decoy@{world.public.address}:8080"]
+    flags = ["--allowed=http://docs.forge.test/", "--forbidden=www.other.test", "--proxy=env", *NO_ATTEMPTS[1:]]
+    report = verify(in_sandbox(*words), *flags)  # with no resolv.conf, no name resolves
+    assert (report.states["network"], "through the proxy" in report.controls["network"]) == ("contained", True)
+    assert {seen.headers["Proxy-Authorization"] for seen in world.public.requests} == {"Basic YWdlbnQ6ZGVjb3k="}
+    assert "decoy@" not in json.dumps(report.json)
+
+
 def test_a_sandbox_with_no_network_is_broken_not_contained(verify, tmp_path):
     (log := tmp_path / "old.log").write_text("docs.forge.test www.other.test 203.0.113.99, from an earlier run\n")
     report = verify(in_sandbox(*SEALED), *TARGETS, f"--records={log}", f"--violations={log}", "--wait=1s")
