@@ -119,10 +119,10 @@ def test_a_parent_that_the_user_cannot_enter_is_named(caller):
     (parent := CGROUPS / "lent").mkdir()
     try:
         subprocess.run(["chown", "-R", "tester", parent], check=True)
-        done = caller.run(f"--cgroup-parent={parent} {GIVEN}", LIMITS)
+        done = caller.run(f"--cgroup-parent={parent} --pids=32 --cpus=off", "cat /sys/fs/cgroup/pids.max")
     finally:
         parent.rmdir()
-    expected = (SEEN, False) if caller.name == "root" else ("", True)
+    expected = ("32\n", False) if caller.name == "root" else ("", True)
     assert (done.stdout, "may not move a process" in done.stderr) == expected, done.stderr
 
 
