@@ -9,7 +9,7 @@ import msgspec
 import pytest
 
 from gatekeeper import cli
-from gatekeeper.config import schema
+from gatekeeper.config import presets, schema
 from gatekeeper.config.load import load
 from gatekeeper.policy import own_keys
 from gatekeeper.policy.conditions import VARIABLES
@@ -17,6 +17,8 @@ from gatekeeper.policy.conditions import VARIABLES
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SECTION_PAGES = dict.fromkeys((schema.Credential, schema.Vault, schema.AppRole), "credentials.md")
+SECTION_PAGES |= dict.fromkeys((schema.Preset, presets.Head, presets.Parameter), "presets.md")
+COMMAND_PAGES = {"verify": "verify.md", "log": "records.md", "rules explain": "rule-tools.md"}
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 
 
@@ -55,7 +57,7 @@ def commands(group: click.Group, prefix: str = ""):
         command = group.get_command(context, name)
         if isinstance(command, click.Group):
             yield from commands(command, f"{prefix}{name} ")
-        else:
+        if not isinstance(command, click.Group) or command.invoke_without_command:
             yield prefix + name, command
 
 
@@ -78,7 +80,7 @@ def test_relative_links_resolve(page):
     assert [link for link in links if not resolves(link, page)] == []
 
 
-@pytest.mark.parametrize("section", schema.Section.__subclasses__())
+@pytest.mark.parametrize("section", [each for each in schema.Section.__subclasses__() if ".config." in each.__module__])
 def test_every_key_is_described(section):
     page = SECTION_PAGES.get(section, "configuration.md")
     in_examples = re.findall(
@@ -93,9 +95,10 @@ def test_every_key_that_is_removed_from_a_request_is_listed():
 
 def test_every_command_and_flag_is_described():
     found = dict(commands(cli._gatekeeper))
-    parameters = [parameter for command in (cli._gatekeeper, *found.values()) for parameter in command.params]
-    flags = {flag for parameter in parameters if isinstance(parameter, click.Option) for flag in parameter.opts}
-    assert unmentioned([*found, *sorted(flags)], "commands.md") == []
+    assert unmentioned(found, "commands.md") == []
+    for name, command in {"": cli._gatekeeper, **found}.items():
+        flags = [flag for parameter in command.params if isinstance(parameter, click.Option) for flag in parameter.opts]
+        assert unmentioned(unmentioned(flags, "commands.md"), COMMAND_PAGES.get(name, "commands.md")) == [], name
 
 
 def test_every_cel_variable_is_described():
