@@ -1,7 +1,7 @@
-"""nginx in a sealed network, and the proxies that can stand in front of it."""
+"""nginx in a sealed network, and how programs are run there. Proxies get one core; clients and the server another."""
 
-import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -17,36 +17,26 @@ from gatekeeper.lab.dns import NameServer
 from gatekeeper.lab.network import Network
 
 SMALL_BYTES = 1 << 10
-LARGE_BYTES = 256 << 20
+LARGE_BYTES = 1 << 30
 
-_NAME = "bench.test"
-_SERVER = "203.0.113.10"
-_NAME_SERVER = "203.0.113.53"
-_MITMPROXY_PORT = 8443
-_PATIENCE_SECONDS = 300
+NAME = "bench.test"
+SERVER = "203.0.113.10"
+NAME_SERVER = "203.0.113.53"
+PROXY_CORE, LOAD_CORE = (["taskset", "--cpu-list", str(core)] for core in sorted(os.sched_getaffinity(0))[:2])
 
-_NGINX = """
-daemon off; master_process off; pid {folder}/nginx.pid; events {{}}
-http {{
+NGINX_HTTP = """
     client_body_temp_path {folder}; proxy_temp_path {folder}; fastcgi_temp_path {folder};
     uwsgi_temp_path {folder}; scgi_temp_path {folder};
-    access_log off; keepalive_requests 100000000;
-    server {{
-        listen {server}:443 ssl http2;
-        ssl_certificate {folder}/server.pem; ssl_certificate_key {folder}/server.pem;
-        root {folder}/files; add_header Served-Over $server_protocol;
-    }}
+    keepalive_requests 100000000; ssl_protocols TLSv1.2 TLSv1.3;
+    ssl_certificate {folder}/server.pem; ssl_certificate_key {folder}/server.pem;
+"""
+_SERVER_BLOCK = f"""
+http {{
+    {NGINX_HTTP} access_log off; root {{folder}}/files;
+    server {{ listen {SERVER}:443 ssl http2 backlog=4096; add_header Served-Over $server_protocol; }}
 }}
 """
-_GATEKEEPER = """
-version: 1
-upstream: {{nameservers: [{name_server}], ca_files: [root.pem], private: [{server}/32]}}
-rules:
-  - name: files
-    hosts: [{name}]
-    when: request.method == "GET" && request.path.startsWith("/")
-    http2: true
-"""
+_PATIENCE_SECONDS = 300
 
 
 @dataclass
@@ -59,7 +49,7 @@ class Subject:
 
     def client(self, *command: str) -> subprocess.CompletedProcess[str]:
         return subprocess.run(
-            [*self.prefix, *command],
+            [*LOAD_CORE, *self.prefix, *command],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -67,68 +57,73 @@ class Subject:
             env={"PATH": os.environ["PATH"]},
         )
 
+    def cpu_seconds(self) -> float:
+        """Of all its processes' threads."""
+        threads = (path for pid in self.pids for path in Path(f"/proc/{pid}/task").glob("*/schedstat"))
+        return sum(int(path.read_text().split()[0]) for path in threads) / 1e9
+
+    def memory_mib(self, field: str, file: str = "status") -> float:
+        texts = (Path(f"/proc/{pid}/{file}").read_text() for pid in self.pids)
+        return sum(int(find(rf"{field}:\s+(\d+) kB", text)) for text in texts) / 1024
+
+    def forget_peak(self) -> float:
+        """Gives its resident size now."""
+        for pid in self.pids:
+            Path(f"/proc/{pid}/clear_refs").write_text("5")
+        return self.memory_mib("VmRSS")
+
 
 class Stage:
     """Making one moves this process into the sealed network for good."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         self._network = Network()
-        self._network.add_address(_SERVER)
-        NameServer(self._network, _NAME_SERVER).zone[_NAME] = [_SERVER]
+        self._network.add_address(SERVER)
+        NameServer(self._network, NAME_SERVER).zone[NAME] = [SERVER]
         authority = Authority(new_authority("bench"))
+        folder.chmod(0o755)  # Squid runs as another user
         (folder / "root.pem").write_bytes(authority.pem)
-        (folder / "server.pem").write_bytes(authority.issue([_NAME, _SERVER], time.time()))
+        (folder / "server.pem").write_bytes(authority.issue([NAME, SERVER], time.time()))
         (folder / "files").mkdir()
         (folder / "files/small").write_bytes(bytes(SMALL_BYTES))
         with (folder / "files/large").open("wb") as file:
             file.truncate(LARGE_BYTES)
 
+    def write(self, name: str, template: str) -> str:
+        (self.folder / name).write_text(template.replace("{folder}", str(self.folder)))
+        return str(self.folder / name)
+
+    def nginx_command(self, name: str, blocks: str, modules: str = "") -> list[str]:
+        start = f"{modules} daemon off; master_process off; pid {{folder}}/{name}.pid;"
+        start += " events { worker_connections 4096; }"
+        return [program("nginx"), "-e", "stderr", "-c", self.write(f"{name}.conf", start + blocks)]
+
     @contextmanager
-    def nginx(self) -> Iterator[None]:
-        config = self._folder / "nginx.conf"
-        config.write_text(_NGINX.format(folder=self._folder, server=_SERVER))
+    def server(self) -> Iterator[None]:
         with self._network.in_world():
-            process = _start([program("nginx"), "-e", "stderr", "-c", str(config)])
-        with _running(process, lambda: _listening(_SERVER, 443)):
+            process = start([*LOAD_CORE, *self.nginx_command("server", _SERVER_BLOCK)])
+        with running(process, lambda: listening(SERVER, 443)):
             yield
-
-    @contextmanager
-    def gatekeeper(self) -> Iterator[Subject]:
-        config = self._folder / "gatekeeper.yaml"
-        config.write_text(_GATEKEEPER.format(name=_NAME, server=_SERVER, name_server=_NAME_SERVER))
-        command, state = [sys.executable, "-m", "gatekeeper"], ["--state-dir", str(self._folder / "state")]
-
-        def status() -> subprocess.CompletedProcess[bytes]:
-            return subprocess.run([*command, "status", "--json", *state], capture_output=True)
-
-        with _running(_start([*command, "serve", "-c", str(config), *state]), lambda: status().returncode == 0):
-            pids = [process["pid"] for process in json.loads(status().stdout)["processes"]]
-            yield Subject(pids, f"https://{_NAME}", [*command, "run", *state, "--"])
-
-    @contextmanager
-    def mitmproxy(self, mitmdump: str) -> Iterator[Subject]:
-        options = {
-            "confdir": self._folder / "mitmproxy",
-            "stream_large_bodies": 1,
-            "ssl_verify_upstream_trusted_ca": self._folder / "root.pem",
-        }
-        mode = f"reverse:https://{_SERVER}@127.0.0.1:{_MITMPROXY_PORT}"
-        process = _start([mitmdump, "--quiet", "--mode", mode, *(f"--set={k}={v}" for k, v in options.items())])
-        with _running(process, lambda: _listening("127.0.0.1", _MITMPROXY_PORT)):
-            yield Subject([process.pid], f"https://127.0.0.1:{_MITMPROXY_PORT}")
 
 
 def program(name: str) -> str:
     return shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin") or sys.exit(f"{name} is not installed")
 
 
-def _start(command: list[str]) -> subprocess.Popen[bytes]:
-    return subprocess.Popen(command, stdin=subprocess.DEVNULL, env={"PATH": os.environ["PATH"]})
+def find(pattern: str, text: str) -> str:
+    match = re.search(pattern, text) or sys.exit(f"expected {pattern} in:\n{text}")
+    return match[1]
+
+
+def start(command: Sequence[str], output: int | None = None, **variables: str) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=output, env={"PATH": os.environ["PATH"], **variables}
+    )
 
 
 @contextmanager
-def _running(process: subprocess.Popen[bytes], ready: Callable[[], bool]) -> Iterator[None]:
+def running(process: subprocess.Popen[bytes], ready: Callable[[], bool]) -> Iterator[None]:
     try:
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while not ready():
@@ -144,7 +139,7 @@ def _running(process: subprocess.Popen[bytes], ready: Callable[[], bool]) -> Ite
             process.kill()
 
 
-def _listening(address: str, port: int) -> bool:
+def listening(address: str, port: int) -> bool:
     with socket.socket() as sock:
         sock.settimeout(1)
         return sock.connect_ex((address, port)) == 0

@@ -1,0 +1,113 @@
+"""The measurements. Each stops the benchmark if any request fails, or the figure would be about something else."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+
+from bench.stage import LARGE_BYTES, NAME, SMALL_BYTES, Stage, Subject, find
+from bench.subjects import GATEKEEPER, PEERS
+
+SECONDS = 2
+
+_MICROSECONDS = {"us": 1, "ms": 1e3, "s": 1e6}
+_SLOW_SECONDS = 4
+
+
+def requests_per_second(subject: Subject) -> float:
+    return float(find(r"Requests/sec:\s+([\d.]+)", _wrk(subject, "-c32")))
+
+
+def connections_per_second(subject: Subject) -> float:
+    return float(find(r"Requests/sec:\s+([\d.]+)", _wrk(subject, "-c16", "-H", "Connection: close")))
+
+
+def median_latency(subject: Subject) -> float:
+    median = find(r"50%\s+(\S+)", _wrk(subject, "-c1", "--latency"))
+    return float(median.rstrip("ums")) * _MICROSECONDS[median.lstrip("0123456789.")]
+
+
+def http2_requests_per_second(subject: Subject) -> float:
+    report = "%{http_version} %header{served-over}"
+    if (
+        subject.client("curl", "-sSk", "--http2", "-o/dev/null", "-w", report, f"{subject.url}/small").stdout
+        != "2 HTTP/2.0"
+    ):
+        sys.exit("expected HTTP/2 on both hops")
+    output = subject.client("h2load", f"-D{SECONDS}", "-c4", "-m16", f"{subject.url}/small").stdout
+    if int(find(r"\((\d+)\) data", output)) < SMALL_BYTES * int(find(r"(\d+) succeeded, 0 failed, 0 errored", output)):
+        sys.exit(f"some bodies were short:\n{output}")
+    return float(find(r"finished in \S+ ([\d.]+) req/s", output))
+
+
+def cpu_per_gibibyte(subject: Subject) -> float:
+    """In milliseconds."""
+    before = subject.cpu_seconds()
+    done = subject.client("curl", "-sSk", "--http1.1", "-o/dev/null", "-w%{size_download}", f"{subject.url}/large")
+    if done.stdout != str(LARGE_BYTES):
+        sys.exit(f"the download was cut short: {done.stderr}")
+    return (subject.cpu_seconds() - before) * 1000 * (1 << 30) / LARGE_BYTES
+
+
+def growth_in_transfer(subject: Subject) -> float:
+    requests_per_second(subject)
+    before = subject.forget_peak()
+    cpu_per_gibibyte(subject)
+    return subject.memory_mib("VmHWM") - before
+
+
+def growth_behind_small_window(subject: Subject) -> float:
+    """The HTTP/2 reader empties its socket at once, and is slow to reopen the stream's window."""
+    before = subject.forget_peak()
+    output = subject.client("h2load", "-w10", f"-D{_SLOW_SECONDS}", f"{subject.url}/large").stdout
+    if not 0 < int(find(r"\((\d+)\) data", output)) < LARGE_BYTES:
+        sys.exit(f"the slow download should have been under way when it was stopped:\n{output}")
+    return subject.memory_mib("VmHWM") - before
+
+
+def idle_memory(subject: Subject) -> float:
+    return subject.memory_mib("Pss", "smaps_rollup")
+
+
+def answers_per_second(subject: Subject) -> float:
+    output = subject.client("sh", "-c", f"echo {NAME} A | dnsperf -s 127.0.0.1 -n 100000000 -l {SECONDS} -q 32").stdout
+    find(r"NOERROR \d+ \((100)\.00%", output)
+    return float(find(r"Queries per second:\s+([\d.]+)", output))
+
+
+def joined_start(subject: Subject) -> float:
+    return _milliseconds([*subject.prefix, "true"])
+
+
+def private_start(stage: Stage) -> float:
+    return _milliseconds(
+        [*GATEKEEPER, "run", "--state-dir", str(stage.folder / "private"), "--allow", NAME, "--", "true"]
+    )
+
+
+def sandbox_runtime_start(stage: Stage) -> float:
+    network = {"allowedDomains": [NAME], "deniedDomains": []}
+    settings = json.dumps({"network": network, "filesystem": {"denyRead": [], "allowWrite": [], "denyWrite": []}})
+    command = [str(PEERS / "node_modules/.bin/srt"), "--settings", stage.write("srt.json", settings), "true"]
+    return _milliseconds(command, str(stage.folder / "files"))
+
+
+def _milliseconds(command: Sequence[str], folder: str = "/") -> float:
+    """After one run to warm the caches."""
+    for _ in range(2):
+        began = time.perf_counter()
+        subprocess.run(
+            command, check=True, stdin=subprocess.DEVNULL, cwd=folder, env={"PATH": os.environ["PATH"], "HOME": folder}
+        )
+    return (time.perf_counter() - began) * 1000
+
+
+def _wrk(subject: Subject, *options: str) -> str:
+    url = f"{subject.url}/small"
+    warm_up = f"curl -fsSk --http1.1 -o /dev/null {url}"
+    done = subject.client("sh", "-c", f'{warm_up} && exec wrk "$@"', "sh", "-t1", f"-d{SECONDS}s", *options, url)
+    if done.returncode or "Non-2xx" in done.stdout or "Socket errors" in done.stdout:
+        sys.exit(f"some requests failed:\n{done.stdout}{done.stderr}")
+    return done.stdout

@@ -1,0 +1,153 @@
+"""gatekeeper and its peers, each set up to do the same job and to log it."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from bench.stage import (
+    NAME,
+    NAME_SERVER,
+    NGINX_HTTP,
+    PROXY_CORE,
+    SERVER,
+    Stage,
+    Subject,
+    listening,
+    program,
+    running,
+    start,
+)
+from gatekeeper.ipc import messages
+from gatekeeper.ipc.client import Client, NoDaemon
+from gatekeeper.launcher.foreign import attachment
+
+PEERS = Path(__file__).parents[1] / ".peers"
+GATEKEEPER = [str(Path(sys.executable).with_name("gatekeeper"))]
+
+TUNNELLED = ""
+TERMINATED = """when: 'request.method == "GET" && request.path.startsWith("/")', http2: true"""
+BROKERED = f"{TERMINATED}, credential: key"
+
+_PORT = 8443
+_TOKEN = "bench-0123456789abcdef0123456789abcdef"
+_CONFIG = f"""
+upstream: {{nameservers: [{NAME_SERVER}], ca_files: [root.pem], private: [{SERVER}]}}
+credentials: {{key: {{from: env:KEY, hosts: [{NAME}]}}}}
+rules:
+"""
+_NGINX_PROXY = f"""
+http {{
+    {NGINX_HTTP} access_log {{folder}}/nginx.log;
+    upstream origin {{ server {SERVER}:443; keepalive 64; keepalive_requests 100000000; }}
+    server {{
+        listen 127.0.0.1:{_PORT} ssl backlog=4096;
+        location / {{
+            proxy_pass https://origin; proxy_http_version 1.1; proxy_set_header Connection "";
+            proxy_ssl_verify on; proxy_ssl_trusted_certificate {{folder}}/root.pem; proxy_ssl_name {NAME};
+            proxy_ssl_protocols TLSv1.3;
+        }}
+    }}
+}}
+"""
+_NGINX_STREAM = f"""
+stream {{
+    log_format plain '$ssl_preread_server_name $bytes_sent'; access_log {{folder}}/nginx.log plain;
+    server {{ listen 127.0.0.1:{_PORT} backlog=4096; ssl_preread on; proxy_pass {SERVER}:443; }}
+}}
+"""
+_SQUID = f"""
+https_port 127.0.0.1:{_PORT} accel defaultsite={NAME} no-vhost tls-cert={{folder}}/server.pem
+cache_peer {SERVER} parent 443 0 no-query no-digest no-netdb-exchange originserver tls tls-cafile={{folder}}/root.pem
+acl reading method GET
+http_access allow reading
+never_direct allow all
+cache deny all
+access_log stdio:{{folder}}/squid/access.log
+cache_log {{folder}}/squid/cache.log
+dns_nameservers {NAME_SERVER}
+pid_filename none
+pinger_enable off
+shutdown_lifetime 0 seconds
+visible_hostname proxy.test
+"""
+_ADDON = f"def request(flow):\n    flow.request.headers['Authorization'] = 'Bearer {_TOKEN}'\n"
+
+
+@contextmanager
+def gatekeeper(stage: Stage, rule: str, *, rules: int = 10, sandboxes: int = 10) -> Iterator[Subject]:
+    """`sandboxes` counts the client's; the others are idle."""
+    others = "".join(f"- {{name: r{n}, hosts: h{n}.{NAME}, methods: GET, paths: /r{n}/**}}\n" for n in range(rules - 1))
+    config = stage.write("gatekeeper.yaml", f"{_CONFIG}{others}- {{name: files, hosts: {NAME}, {rule}}}\n")
+    state = stage.folder / "state"
+    process = start([*PROXY_CORE, *GATEKEEPER, "serve", "-c", config, "--state-dir", str(state)], KEY=_TOKEN)
+
+    def is_up() -> bool:
+        try:
+            Client(state / "control.sock").close()
+        except NoDaemon:
+            return False
+        return True
+
+    with running(process, is_up), Client(state / "control.sock") as client, ExitStack() as idle:
+        pids = [each.pid for each in client.call(messages.GetStatus(), messages.Status).processes]
+        for _ in range(sandboxes - 1):
+            words = ["unshare", "--net", "sh", "-c", "echo; exec cat"]
+            holder = idle.enter_context(subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+            if holder.stdout is not None:
+                holder.stdout.readline()
+            client.call(attachment(messages.Claims(None, {}), pid=holder.pid), messages.Attached)
+        yield Subject(
+            pids, f"https://{NAME}", [*GATEKEEPER, "run", "--state-dir", str(state), f"--ro={stage.folder}/files", "--"]
+        )
+    for records in state.glob("*.jsonl"):
+        records.unlink()
+
+
+@contextmanager
+def nginx(stage: Stage, *, terminating: bool) -> Iterator[Subject]:
+    module = "" if terminating else "load_module /usr/lib/nginx/modules/ngx_stream_module.so;"
+    with _peer(stage.nginx_command("proxy", _NGINX_PROXY if terminating else _NGINX_STREAM, module)) as subject:
+        yield subject
+
+
+@contextmanager
+def squid(stage: Stage) -> Iterator[Subject]:
+    (stage.folder / "squid").mkdir(exist_ok=True)
+    (stage.folder / "squid").chmod(0o777)
+    with _peer(
+        [program("squid"), "-N", "-n", f"bench{os.getpid()}", "-f", stage.write("squid.conf", _SQUID)]
+    ) as subject:
+        yield subject
+
+
+@contextmanager
+def mitmproxy(stage: Stage, *, adding_header: bool = False) -> Iterator[Subject]:
+    options = {
+        "confdir": stage.folder / "mitmproxy",
+        "stream_large_bodies": "1m",
+        "ssl_verify_upstream_trusted_ca": stage.folder / "root.pem",
+    }
+    command = [str(PEERS / "mitmproxy/bin/mitmdump"), "--mode", f"reverse:https://{SERVER}@127.0.0.1:{_PORT}"]
+    command += [f"--set={key}={value}" for key, value in options.items()]
+    command += ["--scripts", stage.write("addon.py", _ADDON)] if adding_header else []
+    with (stage.folder / "mitmproxy.log").open("w") as log, _peer(command, output=log.fileno()) as subject:
+        yield subject
+
+
+@contextmanager
+def dnsmasq(stage: Stage) -> Iterator[Subject]:
+    options = "--keep-in-foreground --conf-file=/dev/null --no-resolv --no-hosts --bind-interfaces --log-queries"
+    places = [f"--log-facility={stage.folder}/dnsmasq.log", f"--pid-file={stage.folder}/dnsmasq.pid", "--user=root"]
+    answers = ["--listen-address=127.0.0.1", f"--address=/{NAME}/{SERVER}"]
+    with _peer([program("dnsmasq"), *options.split(), *places, *answers], port=53) as subject:
+        yield subject
+
+
+@contextmanager
+def _peer(command: Sequence[str], port: int = _PORT, output: int | None = None) -> Iterator[Subject]:
+    process = start([*PROXY_CORE, *command], output)
+    with running(process, lambda: listening("127.0.0.1", port)):
+        yield Subject([process.pid], f"https://127.0.0.1:{port}")
