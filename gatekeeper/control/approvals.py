@@ -31,6 +31,7 @@ class Approvals:
         self._ledger = ledger
         self._journal = journal
         self._spent: set[str] = set()  # a seal cannot show that a row was put back as it once was
+        self._given: set[str] = set()  # withdrawing a grant changes its terms, which does not make it a forgery
 
     @property
     def _settings(self) -> schema.Approvals:
@@ -71,6 +72,8 @@ class Approvals:
             return messages.ApprovalStatus("cancelled")
         state = approval.state_at(time.time())
         grant = self._ledger.grant_of(approval) if state == "approved" else None
+        if grant is not None:
+            self._given.add(grant)
         return messages.ApprovalStatus(state, grant, approval.reason)
 
     async def cancel(self) -> None:
@@ -81,6 +84,8 @@ class Approvals:
         for grant in ask.grants:
             named = grants.approval_named_by(grant)
             found = await self._ledger.select(database, "id = ? AND sandbox = ?", named, self._sandbox)
+            if grant in self._given and any(row.state == "denied" for row in found):
+                continue
             if not any(grants.verify(key, row.terms, grant) for row in found for key in self._ledger.keys):
                 raise Refused(_forged("the request carries a grant that this sandbox was never given", ask))
 

@@ -147,6 +147,18 @@ def test_a_denial_is_final_and_can_withdraw_a_grant(daemon, box, world):
     assert box.get(f"{URL}/2").status == 200
 
 
+def test_a_withdrawn_grant_is_refused_but_is_no_forgery(daemon, box, world):
+    approval = held(box.get(URL))
+    daemon.approve(approval)
+    grant = page(box, approval).json["grant"]
+    assert daemon.command("approvals", "deny", approval, "--reason", "on second thoughts").returncode == 0
+    for sent, reason in [(grant, "on second thoughts"), (f"{grant}0", "never given")]:
+        reply = box.request("GET", URL, {"Gatekeeper-Grant": sent})
+        assert refused(reply)
+        assert reason in reply.json["reason"]
+    assert (len(daemon.violations(severity="critical")), world.forge.connections) == (1, [])
+
+
 @both_paths
 def test_a_forged_or_borrowed_grant_is_critical(daemon, box, world, rule):
     url = f"https://{rule}.forge.test/deploy"
