@@ -92,8 +92,8 @@ def _check_rule(rule: Rule, config: schema.Config) -> Iterator[tuple[str, str]]:
         yield "git", "give `fetch: true`, a list of branches under `push`, or both"
     if spec.git is not None and spec.git.options and not (spec.git.push and spec.action == "allow"):
         yield "git", "`options` applies only beside `push`, on an allow rule"
-    if spec.git is not None and spec.git.fetch and "git.updates" in rule.reads:
-        yield "when", "it reads `git.updates`, so the rule applies only to pushes; give `fetch` a rule of its own"
+    if spec.git is not None and spec.git.fetch and (read := rule.reads & {"git.updates", "git.options"}):
+        yield "when", f"it reads `{max(read)}`, so the rule applies only to pushes; give `fetch` a rule of its own"
     if rule.is_for_git and rule.body_parts - {"push"}:
         yield "when", "a request of git's has no JSON, GraphQL or MCP in it, so this can match nothing"
     if spec.action != "deny" and 53 in (spec.ports or ()):

@@ -33,6 +33,11 @@ class Window:
         self.spent = deque(spent)  # when each amount lapses
         self._total = sum(amount for _, amount in self.spent)
 
+    def under(self, quota: Quota, now: float) -> "Window":
+        """What was spent stays spent, but for no longer than the other quota's interval."""
+        latest = now + quota.seconds + quota.seconds / _SLOTS
+        return Window(quota, ((min(lapses, latest), amount) for lapses, amount in self.spent))
+
     def wait_for(self, amount: int, now: float) -> float:
         """How long until this much fits: 0 if it does, and infinity if it never will."""
         while self.spent and self.spent[0][0] <= now:
@@ -68,7 +73,7 @@ class Budgets:
     def overrun(self, rules: Iterable[schema.Rule], requests: int, size: int, now: float) -> Overrun | None:
         """The one that takes longest to clear."""
         found = []
-        for rule, measure, window, amount in self._charges(rules, requests, size):
+        for rule, measure, window, amount in self._charges(rules, requests, size, now):
             if wait := window.wait_for(amount, now):
                 most, seconds = window.quota
                 interval = "" if seconds == math.inf else f" in {span(seconds)}"
@@ -76,19 +81,22 @@ class Budgets:
         return max(found, key=lambda overrun: overrun.wait, default=None)
 
     def spend(self, rules: Iterable[schema.Rule], requests: int, size: int, now: float) -> None:
-        for _, _, window, amount in self._charges(rules, requests, size):
+        for _, _, window, amount in self._charges(rules, requests, size, now):
             window.spend(amount, now)
 
     def _charges(
-        self, rules: Iterable[schema.Rule], requests: int, size: int
+        self, rules: Iterable[schema.Rule], requests: int, size: int, now: float
     ) -> list[tuple[str, Measure, Window, int]]:
         charges = []
         amounts: dict[Measure, int] = {"requests": requests, "bytes": size}
         for rule in rules:
             for measure, amount in amounts.items():
-                if amount and (quota := getattr(rule.budget, measure, None)):
-                    key = rule.name, measure
-                    if key not in self.windows:
-                        self.windows[key] = Window(Quota.of(quota), self.earlier.get(key, ()))
-                    charges.append((rule.name, measure, self.windows[key], amount))
+                if amount and (written := getattr(rule.budget, measure, None)):
+                    charges.append((rule.name, measure, self._window((rule.name, measure), written, now), amount))
         return charges
+
+    def _window(self, key: tuple[str, Measure], written: str, now: float) -> Window:
+        quota, window = Quota.of(written), self.windows.get(key)
+        if window is None or window.quota != quota:  # a reload may have changed it
+            self.windows[key] = (window or Window(quota, self.earlier.get(key, ()))).under(quota, now)
+        return self.windows[key]

@@ -50,8 +50,10 @@ def _gravity(verdict: Verdict) -> tuple[int, bool]:
 
 def with_one_credential(matched: Sequence[Rule]) -> list[Rule]:
     """Ahead of a push, which rule will decide is not yet known, and any of their credentials can list the refs."""
-    keyed = sorted((rule for rule in matched if rule.refs and rule.spec.credential), key=lambda r: r.parent is not None)
-    return [rule for rule in matched if rule not in keyed or rule.spec.credential == keyed[0].spec.credential]
+    keyed = [rule for rule in matched if rule.spec.credential]
+    first = min(keyed, key=lambda rule: (rule.refs is not None, rule.parent is not None), default=None)
+    usable = (None, first and first.spec.credential)
+    return [rule for rule in matched if rule.refs is None or rule.spec.credential in usable]
 
 
 def denied_by(rules: Sequence[Rule]) -> Verdict:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
 from itertools import product
@@ -20,6 +20,8 @@ type Facts = dict[str, object]
 REF = "ref"  # among the facts of a push's item, beside CEL's variables
 
 _ABSENT: Any = object()
+_FREE_FORM = ("request.json", "graphql.variables", "mcp.arguments")  # the facts whose keys the client chooses
+_REF_WEIGHT = 512  # judging one ref takes about as long as this many bytes of a body
 _RECORDED_ITEMS = 32
 _RECORDED_CHARACTERS = 256
 
@@ -55,9 +57,10 @@ class Content:
         self.push: git.Push | None = None
         self.messages: list[mcp.Message] = []
         self.operations: list[graphql.Operation] = []
-        self._items: dict[frozenset[str], list[Item]] = {}
+        self.weighed = 0  # the work done for one verdict
+        self._parsed: dict[frozenset[str], list[Item] | str] = {}  # or why it cannot be read
+        self._items: dict[tuple[frozenset[str], frozenset[str]], list[Item] | str] = {}
         self._failure: Unreadable | None = None
-        self._weighed = 0
 
     def afresh(self) -> "Content":
         """With as much of the body, for other rules."""
@@ -84,11 +87,10 @@ class Content:
 
     def items(self, parts: frozenset[str], spellings: Mapping[str, str]) -> list[Item]:
         """`parts` are among push, json, graphql and mcp. Raises BodyNeeded or Unreadable."""
-        if parts not in self._items:
-            self._items[parts] = self._parse(parts, spellings)
-        items = self._items[parts]
-        self._weighed += len(self.body) * (1 if parts == {"push"} else len(items))
-        if self._weighed > max(limits.WEIGHED_BYTES, 4 * len(self.body)):
+        parsed = _once(self._parsed, parts, lambda: self._parse(parts))
+        items = _once(self._items, (parts, frozenset(spellings.values())), lambda: _with_respelt(parsed, spellings))
+        self.weighed += len(self.body) + _REF_WEIGHT * len(items) if parts == {"push"} else len(self.body) * len(items)
+        if self.weighed > max(limits.WEIGHED_BYTES, 4 * len(self.body)):
             raise Unreadable("the request has too many items, or ways to be read, for its size")
         return items
 
@@ -124,7 +126,7 @@ class Content:
             }
         return details
 
-    def _parse(self, parts: frozenset[str], spellings: Mapping[str, str]) -> list[Item]:
+    def _parse(self, parts: frozenset[str]) -> list[Item]:
         if parts == {"push"}:
             return self._refs()
         if not self.is_whole:
@@ -137,11 +139,11 @@ class Content:
         is_document = "graphql" in parts and self.request.media_type == "application/graphql"
         values = [{"query": text}] if is_document else []
         if text and not is_document:
-            values = strict_json.readings(text, strict_json.parse(text), spellings)
+            values = strict_json.readings(text, strict_json.parse(text))
         items = []
         for value in values[::-1] or [_ABSENT]:  # the usual reading is last, and is the one remembered
             whole: Facts = {} if value is _ABSENT or is_document else {"request.json": value}
-            operations = self._operations(value, spellings) if "graphql" in parts else [Item("", {})]
+            operations = self._operations(value) if "graphql" in parts else [Item("", {})]
             messages = self._messages(value) if "mcp" in parts else [Item("", {})]
             items += [Item(a.name or b.name, whole | a.facts | b.facts) for a, b in product(operations, messages)]
         return items
@@ -151,13 +153,13 @@ class Content:
         whole = {"git.updates": [update._asdict() for update in push.updates], "git.options": list(push.options)}
         return [Item(update.ref, {**whole, REF: update.ref}) for update in push.updates] or [Item("", {})]
 
-    def _operations(self, value: Any, spellings: Mapping[str, str]) -> list[Item]:
+    def _operations(self, value: Any) -> list[Item]:
         in_url = graphql.from_url(self.request.target.partition("?")[2])
         if in_url is not None and value is not _ABSENT:
             raise Unreadable("it has GraphQL parameters in both its URL and its body")
         if in_url is None and value is _ABSENT:
             return [Item("", {})]
-        readings = [value] if in_url is None else strict_json.readings(json.dumps(in_url), in_url, spellings)
+        readings = [value] if in_url is None else strict_json.readings(json.dumps(in_url), in_url)
         items = []
         for reading in readings[::-1]:
             self.operations = graphql.operations(reading)
@@ -175,3 +177,27 @@ class Content:
             Item(f"{method} {tool}".strip(), {"mcp.method": method, "mcp.tool": tool, "mcp.arguments": arguments or {}})
             for method, tool, arguments, _ in self.messages or [mcp.Message()]
         ]
+
+
+def _once[K](outcomes: dict[K, list[Item] | str], key: K, make: Callable[[], list[Item]]) -> list[Item]:
+    """A failure is remembered too, since each reading of the request asks again."""
+    if key not in outcomes:
+        try:
+            outcomes[key] = make()
+        except Unreadable as error:
+            outcomes[key] = str(error)
+    if isinstance(outcome := outcomes[key], str):
+        raise Unreadable(outcome)
+    return outcome
+
+
+def _with_respelt(items: list[Item], spellings: Mapping[str, str]) -> list[Item]:
+    """And each once more, if it has a key that the rules write in another case."""
+    values = {id(facts[name]): facts[name] for _, facts in items for name in _FREE_FORM if name in facts}
+    respelt = {key: strict_json.respelt(value, spellings) for key, value in values.items()}
+    more = []
+    for item in items:
+        other = {name: respelt[id(item.facts[name])] for name in _FREE_FORM if name in item.facts}
+        if any(value is not item.facts[name] for name, value in other.items()):
+            more.append(Item(item.name, item.facts | other))
+    return more + items

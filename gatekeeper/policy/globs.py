@@ -113,6 +113,8 @@ def _compiled(
             spelt, problem = [filled(pattern, dict(labels))], None
             if kind == "path":  # GitLab names a project acme%2Fx
                 spelt.append(LABEL.sub(lambda match: dict(labels)[match[1]].replace("/", "%2F"), pattern))
+            elif kind == "repository":
+                spelt.append(spelt[0].removesuffix(".git"))
         except BadLabel as error:
             start = LABEL.split(pattern)[0]
             spelt, problem = [f"{start}*" if kind == "ref" else f"{start[: start.rfind('/') + 1]}**"], str(error)

@@ -230,12 +230,9 @@ class Judge:
     def _catch_all(self, rules: list[Rule], port: int, unlisted: Verdict | None) -> Rule | None:
         if unlisted is not None and port not in WEB_PORTS:  # nothing says what is spoken there
             return Rule(schema.Rule(DEFAULT_RULE, ("*",), protocol="tcp"))
-        observes = self.policy.observes or any(rule.observed and rule.action == "allow" for rule in rules)
-        if (
-            not observes
-            or self.policy.fallback in rules
-            or all(rule.action == "deny" for rule in rules) != bool(unlisted)
-        ):
+        opening = ("allow", "ask") if self.policy.observes else ("allow",)
+        observes = unlisted is not None or any(rule.observed and rule.action in opening for rule in rules)
+        if not observes or self.policy.fallback in rules:
             return None
         is_raw = any(rule.raw for rule in rules)
         return Rule(schema.Rule(DEFAULT_RULE, ("*",), protocol="tcp")) if is_raw else self.policy.catch_all

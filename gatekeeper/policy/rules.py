@@ -14,6 +14,7 @@ from gatekeeper.policy.content import REF
 from gatekeeper.policy.globs import Globs
 from gatekeeper.policy.model import Identity
 from gatekeeper.policy.protocols import git
+from gatekeeper.policy.spellings import Words, words_of
 
 WEB_PORTS = (80, 443)
 
@@ -99,6 +100,10 @@ class Rule:
         return frozenset(parts | {"push"} if self.refs or self.reads & _PUSH_VARIABLES else parts)
 
     @cached_property
+    def words(self) -> Words:
+        return words_of(self.condition.tree()) if self.condition and self.body_parts - {"push"} else Words({}, {})
+
+    @cached_property
     def looks_at_request(self) -> bool:
         return any(name != "now" and not name.startswith("sandbox.") for name in self.reads)
 
@@ -158,11 +163,13 @@ class Rule:
             return self.refs is not None and self.action == "allow"
         if self.refs is None or self.spec.git is None:
             return True
-        if self.parent is not None or not self.refs.match(cast(str, facts[REF]), labels):
-            return False
-        # A forge can be told to merge or to skip its checks by an option, so an allow must list them.
-        options = cast(list[str], facts["git.options"])
-        return self.action != "allow" or all(self.options.match(option, labels) for option in options)
+        return self.parent is None and self.refs.match(cast(str, facts[REF]), labels)
+
+    def covers_options(self, facts: Mapping[str, object], labels: Mapping[str, str]) -> bool:
+        """A forge can be told to merge or to skip its checks by an option, so an allow must list them."""
+        if self.action != "allow" or self.refs is None:
+            return True
+        return all(self.options.match(option, labels) for option in cast(list[str], facts.get("git.options", ())))
 
     def holds(self, facts: Mapping[str, object]) -> bool:
         """Its `when`. Raises ConditionError."""

@@ -3,11 +3,9 @@
 An error in any rule that applies denies.
 """
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
-from functools import cached_property
 from itertools import product
 from typing import cast
 from urllib.parse import parse_qs
@@ -24,8 +22,10 @@ from gatekeeper.policy.protocols import Unreadable, git
 from gatekeeper.policy.readings import header_readings, method_readings
 from gatekeeper.policy.rules import Rule
 from gatekeeper.policy.shortlist import Shortlist
+from gatekeeper.policy.spellings import merged
 from gatekeeper.text import clipped
 
+_WEIGHED_PATH_CHARACTERS = 128 * 1024  # a path's length times the request's readings: two of the longest
 _CURES = {
     ConditionError: "Mend the rule's `when`.",
     BadLabel: "Start the sandbox with that --label.",
@@ -88,6 +88,7 @@ class Scales:
     def request(self, content: Content, now: float) -> Verdict:
         """Raises BodyNeeded."""
         verdicts = []
+        content.weighed = 0
         try:
             pending = iter(self.readings(content.request, now))
             for facts in pending:
@@ -115,20 +116,12 @@ class Scales:
         headers = header_readings(request) if "request.headers" in reads else [{}]
         if len(methods) > 2:
             raise AmbiguousPath("the request's method-override headers disagree")
+        if len(paths[0]) * len(methods) * len(paths) * len(headers) > _WEIGHED_PATH_CHARACTERS:
+            raise AmbiguousPath("the path can be read in too many ways for its length")
         return [
             {**facts, "request.method": method, "request.path": path, "request.headers": fields}
             for method, path, fields in product(methods, paths, headers)
         ]
-
-    @cached_property
-    def spellings(self) -> Mapping[str, str]:
-        """The words that could be keys in the rules that read a body, by their folded form."""
-        sources = (rule.spec.when or "" for rule in self._rules if rule.body_parts)
-        return {
-            word.casefold(): word
-            for source in sources
-            for word in re.findall(r"\w+", source) + re.findall(r"[\w$-]+", source)
-        }
 
     def _gravest(self, refused: Verdict, others: Iterable[Facts], content: Content) -> Verdict:
         """An escape in the path must not hide a deny rule's name and severity behind "no rule matches"."""
@@ -177,8 +170,9 @@ class Scales:
         return self._for_upgrade(matched) if upgrade else self._combined(matched)
 
     def _decide_items(self, facts: Facts, content: Content, matched: list[Rule], waiting: list[Rule]) -> Verdict:
+        spellings = merged([rule.words for rule in sorted(waiting, key=lambda rule: rule.action != "allow")])
         try:
-            items = content.items(frozenset[str]().union(*(rule.body_parts for rule in waiting)), self.spellings)
+            items = content.items(frozenset[str]().union(*(rule.body_parts for rule in waiting)), spellings)
         except Unreadable as error:
             for rule in waiting:
                 self._fail(rule, error)
@@ -191,11 +185,11 @@ class Scales:
                 try:
                     if not rule.covers_ref(known, self._labels):
                         continue
+                    if REF not in known or rule not in of_whole_push:
+                        of_whole_push[rule] = rule.covers_options(known, self._labels) and self._holds(rule, known)
                 except BadLabel as error:
                     self._fail(rule, error)
                     continue
-                if REF not in known or rule not in of_whole_push:
-                    of_whole_push[rule] = self._holds(rule, known)
                 if of_whole_push[rule]:
                     group.append(rule)
             group = group if REF in known else with_one_credential(group)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -61,10 +62,22 @@ def widenings(old: schema.Config, new: schema.Config, now: float) -> list[Wideni
         found += [Widening(subject, key, detail) for key, detail in _credential(before, credential)]
         found += [Widening(subject, key, "changed", certain=False) for key in keys.unclassified(before, credential)]
     found += _people(old, new)
+    found += _unconfined(old, new)
     # Turning the whole policy to observe is said once, above, and not again for each rule.
     old_mode = "observe" if new.mode == "observe" else old.mode
     found += rule_diff.widenings(RuleSet(old, old_mode, now), RuleSet(new, new.mode, now))
     return list(dict.fromkeys(found))
+
+
+def _unconfined(old: schema.Config, new: schema.Config) -> Iterator[Widening]:
+    """In an observed policy, an enforced allow is what keeps the rest of its hosts closed."""
+    if (old.mode, new.mode) != ("observe", "observe"):
+        return
+    scope = attrgetter("hosts", "ports", "users", "labels", "expires", "action")
+    scopes = {rule.name: scope(rule) for rule in new.rules}
+    for rule in old.rules:
+        if rule.mode == "enforce" and rule.action == "allow" and scopes.get(rule.name) != scope(rule):
+            yield Widening(f"rule '{rule.name}'", "mode", "may leave its hosts only observed", certain=False)
 
 
 def _settings(old: schema.Config, new: schema.Config) -> Details:

@@ -14,6 +14,7 @@ from gatekeeper.policy.model import Verdict
 from gatekeeper.policy.paths import AmbiguousPath
 from gatekeeper.policy.protocols import Unreadable, git
 from gatekeeper.policy.rules import Rule
+from gatekeeper.policy.spellings import merged
 from gatekeeper.policy.weighing import Scales
 from gatekeeper.review.operands import Operand, split
 from gatekeeper.review.probes import Bench, Outcome, Probe
@@ -132,7 +133,7 @@ def _views(rule: Rule, probe: Probe, scales: Scales) -> list[tuple[str, tuple[Cl
             head = list(_head(rule, probe, method, path, target))
             if rule.body_parts and (rule.body_parts != {"push"} or (target and target.may_update)):
                 with suppress(*[Unreadable] * (_overall(tuple(head)) != "held")):
-                    items = Content(request, probe.body).items(rule.body_parts, scales.spellings)
+                    items = Content(request, probe.body).items(rule.body_parts, merged([rule.words]))
         except Unreadable as error:
             views.append((reading, (*head, Clause("request", "it cannot be read", "error", str(error)))))
             continue

@@ -204,3 +204,9 @@ def test_a_log_is_only_text(rules, write):
     assert "deny -> allow: GET https://a.test/\\x1b[2J" in ran.out
     assert "skipped 2 lines" in ran.err
     assert rules("diff", "old.yaml", "new.yaml", "--log", "absent").status == 2
+
+
+def test_an_observed_policy_that_loses_an_enforced_allow_may_be_wider(widened):
+    firm = "rules: [{name: r, hosts: a.test, methods: GET, mode: enforce}]"
+    assert widened(f"mode: observe\n{firm}", "mode: observe") == {"mode?"}
+    assert widened(f"mode: observe\n{firm}", f"mode: observe\n{firm}") == widened(firm, "rules: []") == set()

@@ -50,16 +50,23 @@ def parse(text: str) -> Any:
         raise Unreadable("the body is not JSON") from None
 
 
-def readings(text: str, value: Any, spellings: Mapping[str, str]) -> list[Any]:
-    """A parsed value as most servers see it; and, if that differs, as a careless one would.
+def readings(text: str, value: Any) -> list[Any]:
+    """A parsed value as most servers see it; and, if that differs, as one would that ends a string at NUL.
 
-    Go matches keys in any case, and C ends a string at NUL. `spellings` maps the words of the rules,
-    folded, to how the rules write them. CEL can hold neither NUL nor half a surrogate pair.
+    CEL can hold neither NUL nor half a surrogate pair.
     """
-    has_odd = _ODD_ESCAPE.search(text) is not None
-    usual = _rewritten(value, {}, cut=False) if has_odd else value
-    careless = _rewritten(value, spellings, cut=True) if has_odd or _has_miscased(value, spellings) else usual
-    return [usual] if careless is usual or careless == usual else [usual, careless]
+    if _ODD_ESCAPE.search(text) is None:
+        return [value]
+    usual, careless = _rewritten(value, {}, cut=False), _rewritten(value, {}, cut=True)
+    return [usual] if careless == usual else [usual, careless]
+
+
+def respelt(value: Any, spellings: Mapping[str, str]) -> Any:
+    """As a server sees it that matches keys in any case, as Go does; the same object if that changes nothing.
+
+    `spellings` maps the words of the rules, folded, to how the rules write them.
+    """
+    return _rewritten(value, spellings, cut=False) if _has_miscased(value, spellings) else value
 
 
 def members(value: Any, *names: str) -> list[Any]:
