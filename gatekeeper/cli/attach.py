@@ -27,9 +27,9 @@ def attach(
     if (pid is None) == (netns is None):
         raise UsageError("give either --pid or --netns")
     claims = messages.Claims(principal and checked("--principal", values.plain_text, principal), labels_of(label))
-    request = attachment(claims, pid=pid, path=netns)
     with serving(state) as client:
         provisions = client.call(messages.Prepare(claims), messages.Provisions)
+        request = attachment(claims, pid=pid, path=netns, authority=provisions.authority)
         sandbox = client.call(request, messages.Attached).sandbox
     if provisions.warning:
         tell(provisions.warning)

@@ -15,6 +15,7 @@ from gatekeeper.ipc.client import NoDaemon
 from gatekeeper.launcher import bubblewrap
 from gatekeeper.launcher import run as launcher
 from gatekeeper.launcher.private import private_daemon
+from gatekeeper.launcher.report import Report
 from gatekeeper.launcher.request import Request
 from gatekeeper.launcher.spec import Account
 from gatekeeper.linux import namespaces
@@ -59,9 +60,27 @@ class RunFailed(GatekeeperError):
     help="A cgroup v2 folder, delegated to you, in which to apply the limits.",
 )
 @click.option("--timeout", metavar="TIME", help="End the command after this long, as in 10m; exit 124.")
+@click.option(
+    "--info-fd", metavar="N", type=click.IntRange(3, 2**31 - 1), help="Write its id there, as a line of JSON."
+)
 @state_option
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-def run(
+def run(info_fd: int | None, **given: Any) -> None:
+    """Run a command in a fresh sandbox.
+
+    With -c, --allow, --preset, --secret, --host-port or --private it starts a daemon of its own. With none of
+    them it joins the one that serves the state directory.
+    """
+    report = Report(info_fd)
+    try:
+        _run(report, **given)
+    except GatekeeperError as error:
+        report.failed(str(error))
+        raise
+
+
+def _run(
+    report: Report,
     config_file: Path | None,
     allow: Sequence[str],
     preset: Sequence[str],
@@ -72,11 +91,6 @@ def run(
     command: tuple[str, ...],
     **settings: Any,
 ) -> None:
-    """Run a command in a fresh sandbox.
-
-    With -c, --allow, --preset, --secret, --host-port or --private it starts a daemon of its own. With none of
-    them it joins the one that serves the state directory.
-    """
     request = Request(command, Account.of_caller(), _sandbox_flags(**settings))
     request.check()
     config = None
@@ -94,9 +108,9 @@ def run(
         if config is None:
             state = state.joined()
             _refuse_an_ordinary_users_daemon(state)
-            sys.exit(launcher.run(request, state.serve_socket, state))
+            sys.exit(launcher.run(request, state.serve_socket, state, report))
         with private_daemon(config, config_file, state) as socket:
-            sys.exit(launcher.run(request, socket, state))
+            sys.exit(launcher.run(request, socket, state, report))
     except UsageError:
         raise
     except NoDaemon:

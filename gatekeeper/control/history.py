@@ -7,11 +7,14 @@ from contextlib import suppress
 import msgspec
 
 from gatekeeper import limits
+from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc.messages import Place
 from gatekeeper.linux.files import Descriptor
 from gatekeeper.policy.names import join_authority
 from gatekeeper.records.following import whole_lines
 from gatekeeper.text import clipped
+
+ROTATED_AWAY = "some of the sandbox's records have been archived, where only the daemon's owner can read them"
 
 _CROSSINGS = 15
 _SEARCHED_BYTES = 4 * limits.MIB
@@ -19,15 +22,19 @@ _SEARCHED_BYTES = 4 * limits.MIB
 
 def records_of(files: Mapping[int, Descriptor], sandbox: str, place: Place) -> tuple[bytes, Place, bool]:
     """Some lines from a place on, the place after them, and whether to ask again at once. `files` are by generation."""
-    generation = min((each for each in files if each >= place[0]), default=max(files))
-    start = place[1] if generation == place[0] else 0
+    generation, start = place
+    if generation not in files:
+        raise GatekeeperError(ROTATED_AWAY)
     lines, end = whole_lines(files[generation].fileno(), start)
     if end == start and generation < max(files):
         return b"", (generation + 1, 0), True
-    # In every line the sandbox's own id comes before anything that a launcher or a sandbox chose.
-    mark = f'"sandbox":"{sandbox}"'.encode()
-    theirs = (line for line in lines if mark in line and line.find(b'"sandbox":') == line.find(mark))
-    return b"".join(line + b"\n" for line in theirs), (generation, end), end != start
+    return b"".join(line + b"\n" for line in lines if is_about(sandbox, line)), (generation, end), end != start
+
+
+def is_about(sandbox: str, line: bytes) -> bool:
+    """In every line the sandbox's own id comes before anything that a launcher or a sandbox chose."""
+    first = line.find(b'"sandbox":')
+    return first != -1 and line.startswith(f'"sandbox":"{sandbox}"'.encode(), first)
 
 
 def recent_crossings(audit: Descriptor, sandbox: str) -> list[str]:

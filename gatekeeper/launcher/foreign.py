@@ -1,6 +1,7 @@
 """Asking a daemon to attach a network namespace that something else made."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,18 +15,25 @@ _COMMAND_WORDS = 64
 
 
 def attachment(
-    claims: messages.Claims, *, pid: int | None = None, path: Path | None = None, ticket: str | None = None
+    claims: messages.Claims,
+    *,
+    pid: int | None = None,
+    path: Path | None = None,
+    ticket: str | None = None,
+    authority: str | None = None,
+    command: Sequence[str] = (),
 ) -> messages.Attach:
-    """By a process in it, or else by its file."""
+    """By a process in it, or else by its file. The `command` on record is by default the process's own."""
     name = Path(f"/proc/{pid}/ns/net") if path is None else path.absolute()
     try:
         process = None if pid is None else Descriptor(os.pidfd_open(pid))
         namespace = Descriptor(os.open(name, os.O_RDONLY | os.O_NONBLOCK))
     except OSError as error:
         raise GatekeeperError(f"cannot open the namespace of {path or f'process {pid}'}: {error.strerror}") from None
-    command: list[str] = []
     with suppress(OSError):
-        words = Path(f"/proc/{pid}/cmdline").read_bytes().decode(errors="backslashreplace").split("\0")[:-1]
-        command = [clipped(word, 512) for word in words[:_COMMAND_WORDS]]
+        command = (
+            command or Path(f"/proc/{pid}/cmdline").read_bytes().decode(errors="backslashreplace").split("\0")[:-1]
+        )
+    launch = Launch([clipped(word, 512) for word in command[:_COMMAND_WORDS]])
     lasting = None if path is None else os.fsencode(name).decode(errors="replace")
-    return messages.Attach(claims, namespace, process, Launch(command), is_foreign=True, path=lasting, ticket=ticket)
+    return messages.Attach(claims, namespace, process, launch, authority, is_foreign=True, path=lasting, ticket=ticket)

@@ -4,7 +4,9 @@ import os
 import select
 import signal
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -19,6 +21,7 @@ from gatekeeper.launcher.contents import Contents, prepared
 from gatekeeper.launcher.link import Link
 from gatekeeper.launcher.notices import Notices, tell
 from gatekeeper.launcher.publishing import published
+from gatekeeper.launcher.report import Report
 from gatekeeper.launcher.request import Request
 from gatekeeper.launcher.spec import Spec
 from gatekeeper.launcher.terminal import Terminal, caller_has_terminal
@@ -41,7 +44,7 @@ _GROUP_SIGNALS = (
 _PROCESS_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
-def run(request: Request, socket: Path, state: StateDir) -> int:
+def run(request: Request, socket: Path, state: StateDir, report: Report) -> int:
     """Run the command attached to the daemon on this socket, and give its exit status."""
     terminal = Terminal(request.account) if caller_has_terminal() else None
     notices = Notices(state, deferred=terminal is not None)
@@ -51,7 +54,8 @@ def run(request: Request, socket: Path, state: StateDir) -> int:
     provisions = replace(provisions, hidden_paths=[*provisions.hidden_paths, str(store)])
     with prepared(spec, provisions, store) as contents, bounded(spec, provisions.defaults) as bounds:
         sandbox = Sandbox(contents, provisions, bounds, terminal.slave if terminal else None)
-        status = _see_through(sandbox, contents, bounds, link, terminal, socket)
+        announce = partial(report.started, socket=socket, state=state)
+        status = _see_through(sandbox, contents, bounds, link, terminal, socket, announce)
         notices.finish()
         if bounds.ran_out_of_memory():
             tell(f"a process was killed at the memory limit of {bounds.enforced['memory'] / 2**20:g}M")
@@ -82,7 +86,13 @@ def _furnish(sandbox: Sandbox, contents: Contents) -> str | None:
 
 
 def _see_through(
-    sandbox: Sandbox, contents: Contents, bounds: Bounds, link: Link, terminal: Terminal | None, socket: Path
+    sandbox: Sandbox,
+    contents: Contents,
+    bounds: Bounds,
+    link: Link,
+    terminal: Terminal | None,
+    socket: Path,
+    announce: Callable[[str], None],
 ) -> int | None:
     """None if its time ran out."""
     spec, status = contents.spec, None
@@ -97,6 +107,7 @@ def _see_through(
             terminal.relaying() if terminal else nullcontext(),
         ):
             signals = _catch_signals()
+            announce(sandbox_id)
             deadline = bounds.start_clock(sandbox.process)
             sandbox.release()
             in_time = _supervise(sandbox, link, terminal, signals, deadline)

@@ -1,0 +1,1 @@
+"""Guarding containers that an OCI runtime makes."""
