@@ -1,0 +1,203 @@
+"""The OCI hook and `container-args`, under real podman and runc."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.clients.engines import Podman, Runc, build_root, finish
+from tests.lab.daemon import TOKEN
+from tests.lab.users import USER
+from tests.lab.waiting import eventually
+
+pytestmark = pytest.mark.heavy
+
+CONFIG = f"""
+    credentials:
+      forge: {{from: env:FORGE_TOKEN, hosts: [api.forge.test], env: FORGE_TOKEN}}
+    rules:
+      - {{name: docs, hosts: [docs.forge.test]}}
+      - {{name: api, hosts: [api.forge.test], credential: forge}}
+      - {{name: web, hosts: [web.forge.test], labels: {{team: web, tier: guest}}}}
+    launchers:
+      - {{group: {USER}, labels: {{team: [web]}}, fixed_labels: {{tier: guest}}, principals: [pager]}}
+"""
+FETCH = "curl", "-sS", "https://docs.forge.test/"
+HELLO = "hello from docs.forge.test\n"
+MARKED_FETCH = "sh", "-c", f"echo began; {' '.join(FETCH)}"
+
+
+@pytest.fixture(scope="module")
+def root():
+    with tempfile.TemporaryDirectory(prefix="gk-root-") as name:
+        Path(name).chmod(0o755)
+        build_root(Path(name))
+        yield Path(name)
+
+
+@pytest.fixture
+def folder():
+    """Not under `tmp_path`: podman takes no long path for its state."""
+    path = Path(tempfile.mkdtemp(prefix="gk-"))
+    yield path
+    shutil.rmtree(path, ignore_errors=True)  # podman's own cleaner may still be at work
+
+
+@pytest.fixture
+def daemon(serve):
+    return serve(CONFIG)
+
+
+@pytest.fixture
+def podman(folder, root, gatekeeper):
+    with contextlib.closing(Podman(folder, root, gatekeeper)) as engine:
+        engine.install_hook()
+        yield engine
+
+
+@pytest.fixture
+def runc(folder, root, gatekeeper):
+    with contextlib.closing(Runc(folder, root, gatekeeper)) as engine:
+        yield engine
+
+
+@pytest.fixture(params=["podman", "runc"])
+def engine(request):
+    return request.getfixturevalue(request.param)
+
+
+def assert_never_began(engine, flags, cause):
+    done = finish(engine.start(flags, *MARKED_FETCH))
+    assert (done.returncode != 0, done.stdout, cause in done.stderr) == (True, "", True), done.stderr
+
+
+def test_the_first_process_is_guarded_from_its_start(daemon, engine, world):
+    done = finish(engine.start(engine.prepare(), *FETCH))  # no shell before it, and no second try
+    assert (done.returncode, done.stdout) == (0, HELLO), done.stderr
+    done = finish(engine.start(engine.prepare(), "curl", "-sS", f"http://{world.other.address}/"))
+    assert (done.returncode, world.other.connections) == (7, []), done.stderr
+    first, second = daemon.records(kind="start")
+    assert (first["command"], first["attached"]) == (list(FETCH), True)
+    assert eventually(lambda: daemon.violations(host=world.other.address))[0]["sandbox"] == second["sandbox"]
+
+
+def test_rules_and_a_brokered_credential_apply(daemon, engine, world):
+    script = """
+        echo "$FORGE_TOKEN"
+        curl -sS -H "Authorization: Bearer $FORGE_TOKEN" https://api.forge.test/
+        curl -s https://paste.other.test/; echo $?
+        echo 2>&- >> /etc/ssl/certs/ca-certificates.crt || echo read-only
+    """
+    done = finish(engine.start(engine.prepare(), "sh", "-c", script))
+    assert done.stdout.splitlines() == ["gk-placeholder-forge", "hello from api.forge.test", "6", "read-only"], done
+    assert [seen.headers["Authorization"] for seen in world.forge.requests] == [f"Bearer {TOKEN}"]
+    eventually(lambda: daemon.violations(host="paste.other.test"))
+    assert world.other.connections == []
+
+
+def test_a_container_keeps_its_trust_through_a_new_ca_and_a_restart(daemon, podman, serve):
+    fetch = "curl -sS https://api.forge.test/"
+    container = podman.start(podman.prepare(), "sh", "-c", "echo began; exec sh")
+    assert container.stdout.readline() == "began\n"
+    daemon.command("ca", "rotate", check=True)
+    daemon.stop()
+    serve(CONFIG)
+    for done in (finish(container, fetch), finish(podman.start(podman.prepare(), *fetch.split()))):
+        assert done.stdout == "hello from api.forge.test\n", done.stderr
+
+
+def test_a_ticket_works_once_and_a_forged_one_never(daemon, engine, world):
+    flags = engine.prepare()
+    [ticket] = re.findall(r'gatekeeper\.ticket(?:=|": ")(\w+)', " ".join(flags))
+    assert_never_began(engine, [word.replace(ticket, "0" * 32) for word in flags], "the ticket is used, unknown")
+    assert finish(engine.start(flags, *MARKED_FETCH)).stdout == f"began\n{HELLO}"
+    assert_never_began(engine, flags, "the ticket is used, unknown")
+    assert (len(world.forge.requests), len(daemon.records(kind="start"))) == (1, 1)
+
+
+def test_nothing_starts_while_the_daemon_is_down(daemon, engine, serve, world):
+    flags = engine.prepare()
+    daemon.stop()
+    assert_never_began(engine, flags, "no daemon serves")
+    assert world.forge.connections == []
+    serve(CONFIG)
+    assert finish(engine.start(engine.prepare(), *FETCH)).stdout == HELLO
+
+
+def test_a_launchers_identity_reaches_a_hook_that_runs_as_root(daemon, engine, as_user, world):
+    fetch = "curl", "-s", "https://web.forge.test/"
+    assert finish(engine.start(engine.prepare("--label=team=web"), *fetch)).returncode == 6  # root has no `tier`
+    assert world.forge.connections == []
+    flags = engine.prepare("--label=team=web", "--principal=pager", preexec_fn=as_user)
+    assert finish(engine.start(flags, *fetch)).stdout == "hello from web.forge.test\n"
+    start = daemon.records(kind="start")[1]
+    assert (start["user"], start["principal"], start["labels"]) == (
+        str(USER),
+        "pager",
+        {"team": "web", "tier": "guest"},
+    )
+
+
+def test_the_sandbox_is_released_when_the_container_ends(daemon, engine):
+    container = engine.start(engine.prepare(), "sh", "-c", "echo began; exec sh")
+    assert container.stdout.readline() == "began\n"
+    [row] = json.loads(daemon.command("ps", "--json").stdout)
+    assert daemon.records(kind="end") == []
+    assert finish(container, " ".join(FETCH)).stdout == HELLO
+    assert eventually(lambda: daemon.records(kind="end"))[0]["sandbox"] == row["id"]
+    assert json.loads(daemon.command("ps", "--json").stdout) == []
+
+
+def test_without_the_hook_there_is_no_network(daemon, podman, world):
+    (podman.hooks / "gatekeeper.json").unlink()
+    script = f"curl -s https://docs.forge.test/; echo $?; curl -s http://{world.forge.address}/; echo $?"
+    assert finish(podman.start(podman.prepare(), "sh", "-c", script)).stdout == "6\n7\n"
+    assert (world.forge.connections, daemon.records()) == ([], [])
+    podman.install_hook()
+    assert finish(podman.start(podman.prepare(), *FETCH)).stdout == HELLO
+
+
+def test_podman_refuses_what_a_failed_container_args_prints(podman, serve):
+    flags = podman.prepare()
+    assert "--network=none" in flags
+    assert_never_began(podman, flags, "gatekeeper-container-args-failed")
+    serve(CONFIG)
+    assert finish(podman.start(podman.prepare(), *FETCH)).stdout == HELLO
+
+
+def test_the_hook_leaves_other_containers_alone_unless_told_otherwise(podman):
+    assert finish(podman.start(["--network=none"], "sh", "-c", "echo began")).stdout == "began\n"
+    path = podman.hooks / "gatekeeper.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"when": {"always": True}}))
+    assert_never_began(podman, ["--network=none"], "has no ticket")
+
+
+def test_a_container_on_the_hosts_network_is_stopped(daemon, podman, world):
+    flags = [word.replace("--network=none", "--network=host") for word in podman.prepare()]  # the lab's host
+    assert_never_began(podman, flags, "the host's own network namespace")
+    assert world.forge.connections == []
+    assert finish(podman.start(podman.prepare(), *FETCH)).stdout == HELLO
+
+
+def test_the_hosts_proxy_variables_stay_outside(daemon, podman):
+    podman.environment["https_proxy"] = "http://user:password@proxy.corp.test:3128"
+    script = "sh", "-c", 'echo "[$https_proxy]"'
+    assert "password" in finish(podman.start(["--network=none"], *script)).stdout
+    assert finish(podman.start(podman.prepare(), *script)).stdout == "[]\n"
+
+
+def test_a_launcher_runs_runc_without_root(daemon, folder, root, as_user, world):
+    os.chown(folder, USER, USER)
+    with contextlib.closing(Runc(folder, root, daemon.command, as_user=as_user)) as runc:
+        flags = runc.prepare(preexec_fn=as_user)
+        [roots] = json.loads(daemon.command("container-args", "--json").stdout)["annotations"].values()
+        [theirs] = json.loads(flags[0])["annotations"].values()
+        assert_never_began(runc, [flags[0].replace(theirs, roots)], "another user's")
+        done = finish(runc.start(flags, *FETCH))
+    assert (done.stdout, len(world.forge.requests)) == (HELLO, 1), done.stderr
+    assert [record["user"] for record in daemon.records(kind="start")] == [str(USER)]
