@@ -42,10 +42,14 @@ class Podman:
         (folder / "containers.conf").write_text('[engine]\nlock_type = "file"\n')
         self.environment = {"PATH": PATH, "HOME": str(folder), "CONTAINERS_CONF": str(folder / "containers.conf")}
         self._root = root
+        # With --runtime-flag, podman would leave the flag out when it deletes a container, and so leave its cgroup.
+        runtime = folder / "runc"
+        runtime.write_text(f'#!/bin/sh\nexec {program("runc")} --root={folder}/runc-state "$@"\n')
+        runtime.chmod(0o755)
         self._words = [
             program("podman"),
             *(f"--{name}={folder / name}" for name in ("root", "runroot", "tmpdir", "network-config-dir")),
-            *(f"--runtime={program('runc')}", f"--runtime-flag=root={folder / 'runc'}", f"--hooks-dir={self.hooks}"),
+            *(f"--runtime={runtime}", f"--hooks-dir={self.hooks}"),
             *("--storage-driver=vfs", "--cgroup-manager=cgroupfs", "--events-backend=none"),
         ]
 

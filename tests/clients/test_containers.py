@@ -129,7 +129,8 @@ def test_nothing_starts_while_the_daemon_is_down(daemon, engine, serve, world):
     assert finish(engine.start(engine.prepare(), *FETCH)).stdout == HELLO
 
 
-def test_a_launchers_identity_reaches_a_hook_that_runs_as_root(daemon, engine, as_user, world):
+def test_a_launchers_identity_reaches_a_hook_that_runs_as_root(daemon, engine, as_user, world, folder):
+    os.chown(folder, USER, USER)  # the bundle is theirs
     fetch = "curl", "-s", "https://web.forge.test/"
     assert finish(engine.start(engine.prepare("--label=team=web"), *fetch)).returncode == 6  # root has no `tier`
     assert world.forge.connections == []
