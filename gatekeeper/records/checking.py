@@ -11,6 +11,8 @@ from typing import BinaryIO, NamedTuple
 from gatekeeper.records import chain, head
 from gatekeeper.state import StateDir
 
+_ATTEMPTS = 10
+
 
 class Line(NamedTuple):
     path: Path
@@ -35,6 +37,13 @@ class Checked(NamedTuple):
 
 def check(state: StateDir, key: bytes, expected: Sequence[chain.Link]) -> Checked:
     """`expected` are links noted earlier, which must still be there. Raises Broken or OSError."""
+    for _ in range(_ATTEMPTS - 1):
+        with suppress(FileNotFoundError):  # an archive was pruned before its turn came
+            return _check(state, key, expected)
+    return _check(state, key, expected)
+
+
+def _check(state: StateDir, key: bytes, expected: Sequence[chain.Link]) -> Checked:
     with ExitStack() as stack:
         audit, violations, end = _snapshot(state, stack)
         walk = _Walk(key, _lines(violations), Line(state.violations, 0, b""))
@@ -101,8 +110,10 @@ class _Walk:
             raise Broken(self._copy, "inserted", "the audit file has no such violation")
 
     def excuse(self, mishaps: int) -> None:
-        if self._damaged and not mishaps & chain.TORN:
-            raise Broken(self._damaged[0], "altered", "this line is not a record")
+        for line in self._damaged:
+            looks_torn = line.text.endswith(chain.END_OF_TORN) or not line.text.endswith(b"\n")
+            if not (looks_torn and mishaps & chain.TORN):
+                raise Broken(line, "altered", "this line is not a record")
         self.torn += len(self._damaged)
         self._damaged = []
         if (missing := self._uncopied) is not None and not mishaps & chain.UNCOPIED:

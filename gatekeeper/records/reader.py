@@ -10,7 +10,7 @@ from gatekeeper.records.following import lines_of
 from gatekeeper.state import StateDir
 
 # Inside a JSON string a quote is escaped, so these bytes can only begin a record.
-_RECORD_START = b'{"format":1,'
+RECORD_START = b'{"format":1,'
 
 
 def read_records(path: Path, on_damage: Callable[[int], None]) -> Iterator[dict[str, Any]]:
@@ -33,7 +33,7 @@ def _salvaged(line: bytes, on_damage: Callable[[], None]) -> Iterator[dict[str, 
     if record is None and line.strip():
         on_damage()
         # A copy cut short by a full disk leaves the next violation on the same line.
-        record = _parse(line[line.rfind(_RECORD_START) :])
+        record = _parse(line[line.rfind(RECORD_START) :])
     if record is not None:
         yield record
 

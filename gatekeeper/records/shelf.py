@@ -4,7 +4,7 @@ import os
 import secrets
 import struct
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from gatekeeper import limits
@@ -80,7 +80,9 @@ class Shelf:
             [opened] = struct.unpack("<d", self._head.bytes[head.OPENED])
             is_old = settings.rotate_after is not None and time.time() - opened >= settings.rotate_after
             is_due = status.st_size > 0 and (status.st_size >= settings.rotate_size or is_old)
-            is_moved = not self._state.audit.exists() or not os.path.samestat(status, self._state.audit.stat())
+            # A file that holds only a torn line would take the name of the archive before it.
+            is_due = is_due and not self._state.archived(self._state.audit, state.settled(status.st_size).seq).exists()
+            is_moved = not (_names(self._state.audit, held.audit) and _names(self._state.violations, held.violations))
             if is_due or is_moved:
                 # The generation comes first: whoever dies here, the others open the files afresh.
                 state = state.settled(status.st_size)
@@ -88,8 +90,9 @@ class Shelf:
                 self._head.bytes[head.OPENED] = struct.pack("<d", time.time())
             if is_due and not is_moved:
                 for path in (self._state.violations, self._state.audit):
-                    with suppress(FileNotFoundError):
-                        path.rename(self._state.archived(path, state.seq))
+                    if not (archive := self._state.archived(path, state.seq)).exists():
+                        with suppress(FileNotFoundError):
+                            path.rename(archive)
         journal.files()
         self._prune(settings, journal)
 
@@ -106,10 +109,16 @@ class Shelf:
                 # On the record first, so that this can be told from someone else's deleting it.
                 through = {"kind": "prune", "file": path.name, "through": str(last_link(path)[0])}
                 journal.append(journal.new_record() | {"node": journal.node, **through})
-                for each in (path.with_name(path.name.replace("audit", "violations")), path):
-                    with suppress(FileNotFoundError):
-                        total -= each.stat().st_size
-                        each.unlink()
+                total -= self._delete(path.with_name(path.name.replace("audit", "violations")), path)
+
+    def _delete(self, *paths: Path) -> int:
+        """Gives their size. They go under the lock, so that `log verify` finds all or none."""
+        with ExitStack() as stack:  # a file's blocks are freed, which is slow, only when it is closed
+            files = {path: stack.enter_context(path.open("rb")) for path in paths if path.exists()}
+            with self._head:
+                for path in files:
+                    path.unlink(missing_ok=True)
+            return sum(os.fstat(file.fileno()).st_size for file in files.values())
 
     def _rebuild(self, boot: bytes) -> None:
         link, is_torn = last_link(self._state.audit)
@@ -123,6 +132,13 @@ class Shelf:
 
     def _open_head(self) -> Descriptor:
         return Descriptor(os.open(self._state.records_head, os.O_RDWR))
+
+
+def _names(path: Path, file: Descriptor) -> bool:
+    try:
+        return os.path.samestat(path.stat(), os.fstat(file.fileno()))
+    except FileNotFoundError:
+        return False
 
 
 def _open_for_appending(path: Path) -> Descriptor:

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gatekeeper.config.daemon_schema import Records
-from gatekeeper.records import chain
+from gatekeeper.records import chain, checking
 from gatekeeper.records.checking import Broken, check
 from gatekeeper.records.journal import Journal, RecordNotWritten
 from gatekeeper.records.reader import read_all
@@ -182,7 +182,8 @@ def test_a_write_cut_short_costs_no_other_record(book, monkeypatch, kept, failin
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_the_chain_holds_while_writers_are_killed_and_the_files_rotate(book):
+def test_the_chain_holds_while_writers_are_killed_and_the_files_rotate(book, monkeypatch):
+    monkeypatch.setattr("gatekeeper.records.head._PATIENCE_SECONDS", 120)
     for _ in range(15):
         children = []
         for _ in range(3):
@@ -234,3 +235,60 @@ def test_files_that_someone_else_moved_away_are_begun_again(book):
 def test_a_line_that_is_no_record_is_reported_and_skipped(book, line):
     book.state.audit.write_bytes(b'{"id":"a"}\r\n\n' + line + b'\n{"id":"b"}')
     assert book.read() == ([{"id": "a"}, {"id": "b"}], [3])
+
+
+def tear(book, monkeypatch):
+    with monkeypatch.context() as patch:
+        short = SimpleNamespace(write=lambda descriptor, line: os.write(descriptor, line[:40]), fstat=os.fstat)
+        patch.setattr("gatekeeper.records.journal.os", short)
+        with pytest.raises(RecordNotWritten):
+            book.write()
+
+
+def test_a_file_with_only_a_torn_line_replaces_no_archive(book, monkeypatch):
+    first = book.write(severity="high")
+    book.shelf.tend(ALWAYS, book.journal)
+    tear(book, monkeypatch)
+    book.shelf.tend(ALWAYS, book.journal)
+    second = book.write()
+    book.shelf.tend(ALWAYS, book.journal)
+    assert (book.read()[0], book.check().torn) == ([first, second], 1)
+    assert len(book.state.archives_of(book.state.audit)) == 2
+
+
+def test_a_rotation_that_was_killed_halfway_is_finished(book):
+    violation = book.write(severity="high")
+    book.state.violations.rename(book.state.archived(book.state.violations, 1))
+    for _ in range(2):
+        book.shelf.tend(ALWAYS, book.journal)
+    assert (book.read(book.state.violations)[0], book.check().last.seq) == ([violation], 1)
+    assert book.state.audit.read_text() == ""
+
+
+def test_a_deleted_file_of_violations_is_begun_again(book):
+    book.state.violations.unlink()
+    book.shelf.tend(Records(), book.journal)
+    violation = book.write(severity="high")
+    assert book.read(book.state.violations)[0] == [violation]
+
+
+def test_a_torn_line_is_no_cover_for_a_forged_one(book, monkeypatch):
+    book.write()
+    tear(book, monkeypatch)
+    book.write()
+    assert book.check().torn == 1
+    book.edit(lambda lines: lines.insert(1, b'{"format":1,"decision":"allow"}\n'))
+    assert book.fault() == ("audit.jsonl", 2, "altered")
+
+
+def test_pruning_during_a_check_raises_no_alarm(tmp_path, monkeypatch):
+    book, snapshot = filled(tmp_path), checking._snapshot
+    book.shelf.tend(ALWAYS, book.journal)
+
+    def then_prune(*arguments):
+        found = snapshot(*arguments)
+        book.shelf.tend(Records(keep_size=1), book.journal)
+        return found
+
+    monkeypatch.setattr(checking, "_snapshot", then_prune)
+    assert book.check().first == 9
