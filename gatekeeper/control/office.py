@@ -1,8 +1,9 @@
 """All in control that involves a person: approvals, alerts, and the outbox that carries both."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from typing import Any
 
 from gatekeeper import limits
 from gatekeeper.config.schema import Config
@@ -36,7 +37,7 @@ class Office:
         chat: Peer,
         sandboxes: dict[str, ControlledSandbox],
         changed: Callable[[str], None],
-        cut: Callable[[str, str], Awaitable[object]],
+        cut: Callable[[str, str], Coroutine[Any, Any, None]],
     ) -> None:
         self._owner = owner
         self._store = store
@@ -72,7 +73,7 @@ class Office:
 
     async def close(self) -> None:
         """Send what can still be sent."""
-        if self._outbox.takes_alerts:
+        if self._sentry.is_wanted:
             await self._sentry.look(is_last=True)
         for courier, _ in self._couriers.values():
             courier.hurry()
