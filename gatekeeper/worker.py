@@ -21,6 +21,7 @@ from gatekeeper.ipc.channel import Channel, Handlers, Peer
 from gatekeeper.ipc.client import Client
 from gatekeeper.ipc.wire import CallFailed, Done, Message
 from gatekeeper.lanes.roots import Roots
+from gatekeeper.linux.files import Descriptor
 from gatekeeper.policy.judge import Judge, Policy
 from gatekeeper.records.journal import Journal
 
@@ -74,6 +75,10 @@ class Worker[S: Guarded](ABC):
         """`policy` and `roots` have just been replaced."""
         return
 
+    def check_authority(self, key: Descriptor) -> None:
+        """Raises GatekeeperError if new sandboxes could not be given this CA."""
+        return
+
     def sandbox(self, sandbox_id: str) -> S:
         try:
             return self.sandboxes[sandbox_id]
@@ -122,11 +127,14 @@ class Worker[S: Guarded](ABC):
             await sandbox.close(message.drain)
 
     async def _cut(self, message: messages.Cut) -> None:
-        sandbox = self.sandbox(message.sandbox)
-        sandbox.judge.revise(self.policy, is_cut=message.is_cut)
-        sandbox.review()
+        sandbox = self.sandboxes.get(message.sandbox)
+        if sandbox is not None and sandbox.judge.is_cut != message.is_cut:
+            sandbox.judge.revise(self.policy, is_cut=message.is_cut)
+            sandbox.review()
 
     async def _stage(self, message: messages.Stage) -> None:
+        if message.key is not None:
+            self.check_authority(message.key)
         self._staged = _opened(message.terms)
 
     async def _commit(self, _: messages.Commit) -> None:

@@ -18,6 +18,7 @@ from gatekeeper.lanes.http2 import server as http2_server
 from gatekeeper.lanes.stream import ClientFailed, Stream
 from gatekeeper.lanes.upstreams import Upstreams
 from gatekeeper.linux import confine, seccomp
+from gatekeeper.linux.files import Descriptor
 from gatekeeper.policy.judge import Judge, Policy
 from gatekeeper.policy.model import Refused, refusal
 from gatekeeper.records.recorder import Crossing, Recorder
@@ -71,12 +72,17 @@ class Broker(Worker[BrokeredSandbox]):
         super().__init__(link, {"control": {messages.ApprovalsChanged: self._changed}, "proxy": from_proxy})
 
     async def start(self, setup: messages.Setup) -> None:
+        if setup.key is None:
+            raise GatekeeperError("the broker was not given the CA")
+        self.check_authority(setup.key)
+        self._keyring = self._new_keyring()
+
+    def check_authority(self, key: Descriptor) -> None:
         try:
-            _authority(setup.key.read_all() if setup.key else b"").check(time.time())
+            _authority(key.read_all()).check(time.time())
         except ValueError as error:
             cure = "Restore keys/ca.pem in the state directory, or delete it to get a new CA."
             raise GatekeeperError(f"the CA cannot be used: {error}. {cure}") from None
-        self._keyring = self._new_keyring()
 
     def adopt(self, previous: Policy) -> None:
         old, new = previous.config, self.policy.config

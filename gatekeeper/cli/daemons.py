@@ -9,6 +9,7 @@ import msgspec
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc import messages
 from gatekeeper.ipc.client import Client, NoDaemon
+from gatekeeper.ipc.wire import CallFailed
 from gatekeeper.state import StateDir
 
 
@@ -26,9 +27,13 @@ def sandboxes(state: StateDir) -> list[tuple[Path, messages.SandboxRow]]:
     """Those that the caller may see, oldest first, each with its daemon's socket."""
     found = []
     for path in (state.joined().serve_socket, *state.private_sockets()):
-        with suppress(NoDaemon), Client(path) as client:
-            rows = client.call(messages.GetSandboxes(), messages.Listing).rows.read_all()
-            found += [(path, row) for row in msgspec.json.decode(rows, type=list[messages.SandboxRow])]
+        try:
+            with suppress(NoDaemon), Client(path) as client:
+                rows = client.call(messages.GetSandboxes(), messages.Listing).rows.read_all()
+                found += [(path, row) for row in msgspec.json.decode(rows, type=list[messages.SandboxRow])]
+        except CallFailed:
+            if path.exists():  # otherwise that daemon has just stopped, as each private one does with its run
+                raise
     return sorted(found, key=lambda pair: pair[1].created)
 
 

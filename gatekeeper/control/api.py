@@ -1,7 +1,8 @@
 """The control socket. Who is calling comes from the kernel, never from a message."""
 
+import asyncio
 import socket
-from collections import Counter
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -24,36 +25,54 @@ if TYPE_CHECKING:
     from gatekeeper.control.__main__ import Control
 
 
+_CALLS_PER_USER = 8  # at once, so that none can fill the supervisor's queue; the rest wait
+_STRANGERS = 64  # connections of all who are not launchers, which serve only to tell them so
+
+
+@dataclass
+class _Share:
+    connections: int = 0
+    turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_CALLS_PER_USER))
+
+
 class Door:
     def __init__(self, control: "Control", owner: int) -> None:
         self._control = control
         self._owner = owner
-        self._open = Counter[int]()
+        self._shares: dict[int | None, _Share] = {}  # by user; strangers have one between them
         self._tasks = Tasks()
 
     def accepted(self, sock: socket.socket) -> None:
         uid, gids = peer_of(sock)
         # Root has no id in a rootless daemon's user namespace. The socket's mode keeps everyone else out.
         uid = uid if uid == self._owner or self._owner == 0 else 0
-        if uid not in (0, self._owner) and self._open[uid] >= limits.CONTROL_CONNECTIONS:
+        who = messages.Caller(user_name(uid), uid, uid in (0, self._owner))
+        groups = set() if who.is_owner else group_names(gids)
+        is_known = who.is_owner or any(entry.group in groups for entry in self._control.policy.config.launchers)
+        key, most = (uid, limits.CONTROL_CONNECTIONS) if is_known else (None, _STRANGERS)
+        share = self._shares.setdefault(key, _Share())
+        if share.connections >= most and not who.is_owner:
             sock.close()
         else:
-            self._tasks.start(self._attend(_Caller(self._control, sock, uid, gids, uid in (0, self._owner)), uid))
+            share.connections += 1
+            self._tasks.start(self._attend(_Caller(self._control, sock, who, groups, share.turns), key))
 
-    async def _attend(self, caller: "_Caller", uid: int) -> None:
-        self._open[uid] += 1
-        try:
-            await caller.channel.closed.wait()
-        finally:
-            self._open -= {uid: 1}
+    async def _attend(self, caller: "_Caller", key: int | None) -> None:
+        await caller.channel.finished()  # hanging up does not free the place of a call that still waits
+        self._shares[key].connections -= 1
+        if not self._shares[key].connections:
+            del self._shares[key]
 
 
 class _Caller:
-    def __init__(self, control: "Control", sock: socket.socket, uid: int, gids: set[int], is_owner: bool) -> None:
+    def __init__(
+        self, control: "Control", sock: socket.socket, who: messages.Caller, groups: set[str], turns: asyncio.Semaphore
+    ) -> None:
         self._control = control
         self._supervisor = control.supervisor
-        self._who = messages.Caller(user_name(uid), uid, is_owner)
-        self._groups = set() if is_owner else group_names(gids)
+        self._who = who
+        self._groups = groups
+        self._turns = turns
         for_launchers: Handlers = {
             messages.GetStatus: self._status,
             messages.Prepare: self._prepare,
@@ -77,18 +96,22 @@ class _Caller:
             kind: partial(self._guarded, handle, kind in for_owner)
             for kind, handle in {**for_launchers, **for_owner}.items()
         }
-        self.channel = Channel(sock, "command", guarded, limits.QUEUED_MESSAGES if is_owner else limits.CALLS_AT_ONCE)
+        backlog = limits.QUEUED_MESSAGES if who.is_owner else limits.CALLS_AT_ONCE
+        self.channel = Channel(sock, "command", guarded, backlog)
 
     async def _guarded(self, handle: Any, needs_owner: bool, message: Any) -> Any:
         """On every call, since a reload may have changed who the launchers are."""
         who = self._who
-        if not who.is_owner:
+        if who.is_owner:
+            return await handle(message)
+        async with self._turns:
+            await asyncio.sleep(0)  # so that calls which never wait also take turns with the rest of the loop
             launchers.entries_for(self._control.policy.config.launchers, who.user, self._groups)
             if needs_owner:
                 raise GatekeeperError("only the daemon's owner may do that, not a launcher")
             if hasattr(message, "sandbox") and self._control.user_of(message.sandbox) != who.user:
                 raise GatekeeperError(f"{who.user} has no sandbox {message.sandbox}")
-        return await handle(message)
+            return await handle(message)
 
     def _vetted(self, claims: messages.Claims) -> dict[str, Any]:
         if self._who.is_owner:

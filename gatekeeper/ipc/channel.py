@@ -73,6 +73,11 @@ class Channel:
             if not answer.done():
                 answer.set_exception(CallFailed(f"gatekeeper's {self._peer} process went away"))
 
+    async def finished(self) -> None:
+        """Wait until it is closed, and the peer's last call has been dealt with."""
+        await self.closed.wait()
+        await self._tasks.wait()
+
     def _send(self, kind: Kind, serial: int, message: Message) -> bool:
         if self.closed.is_set() or len(self._unsent) >= limits.QUEUED_MESSAGES:
             return False

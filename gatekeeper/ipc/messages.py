@@ -52,6 +52,7 @@ class Stage(Message, frozen=True):
     """Get a new policy ready."""
 
     terms: Terms
+    key: Descriptor | None = None  # the CA, for the broker to check
 
 
 class Commit(Message, frozen=True):

@@ -82,7 +82,8 @@ class Supervisor:
         )
         self._socket = state.socket_of(self._id)
         self._listener = storage.listen(self._socket)
-        self._publish()
+        if not private:  # now, so that a launcher waits for the sandboxes to be resumed and is not turned away
+            storage.admit_others(state, is_open=bool(config.launchers))
 
         self._proxies = 1 if private else config.daemon.proxies or max(1, min(4, len(os.sched_getaffinity(0)) // 2))
         self._workers = Workers(self, self._give_up)
@@ -164,6 +165,7 @@ class Supervisor:
 
     async def _start(self) -> None:
         await self._sandboxes.resume()
+        self._publish()
         seats = [_CONTROL, Seat("broker"), *(Seat("proxy", number) for number in range(self._proxies))]
         async with self._workers.wiring:
             await self._workers.hire([*([_CHAT] if _chat_settings(self._edition.config) else []), *seats])
@@ -207,7 +209,7 @@ class Supervisor:
         await self._workers.roll_call()
 
     async def _hung_up(self) -> None:
-        await self._reload(messages.Reload("SIGHUP"))
+        await asyncio.shield(self._reload(messages.Reload("SIGHUP")))  # half of one would leave the workers stopped
 
     async def _reload(self, message: messages.Reload) -> messages.Reloaded:
         if self._is_private:
@@ -218,9 +220,10 @@ class Supervisor:
             try:
                 await self._change_to(await before.next())
                 self._reload_problem = None
-            except GatekeeperError as error:
+            except (GatekeeperError, OSError) as error:
                 self._reload_problem = str(error)
-            systemd.notify("READY=1")
+            if not self._stop.is_set():
+                systemd.notify("READY=1")
             self._record_reload(message.by, before)
             policy, is_loaded = self._edition.policy, self._edition is not before
             note = self._reload_problem or policy.announcement()
@@ -239,16 +242,18 @@ class Supervisor:
             if _chat_settings(old) != _chat_settings(new):  # or it could pair a channel with another's secret
                 self._workers.dismiss(_CHAT)
 
-        async with self._workers.wiring:
-            guards = self._workers.ready([seat for seat in self._workers.seats if seat != _CHAT])
-            await self._changeover.carry_out(guards, edition, switch)
-            if _chat_settings(old) != _chat_settings(new):
-                await self._workers.hire([_CHAT] if _chat_settings(new) else [])
-        await self._sandboxes.reload_rulesets()
         try:
-            self._publish()
-        except OSError as error:
-            raise self._state.unusable(error) from None
+            async with self._workers.wiring:
+                if self._stop.is_set():
+                    raise GatekeeperError("the daemon is stopping")
+                guards = self._workers.ready([seat for seat in self._workers.seats if seat != _CHAT])
+                await self._changeover.carry_out(guards, edition, switch)
+                if _chat_settings(old) != _chat_settings(new):
+                    await self._workers.hire([_CHAT] if _chat_settings(new) else [])
+        finally:
+            if self._edition is edition:  # even if chat did not start
+                await self._sandboxes.reload_rulesets()
+                self._publish()
 
     def _record_reload(self, by: str, before: Edition) -> None:
         outcome = "refused" if self._edition is before else "loaded"
@@ -262,9 +267,15 @@ class Supervisor:
 
     def _publish(self) -> None:
         edition = self._edition
-        authorities.publish(self._state, edition.authorities[0], None if self._is_private else edition.trusted)
-        if not self._is_private:
-            storage.admit_others(self._state, is_open=bool(edition.config.launchers))
+        current = edition.authorities[0]
+        # An attached sandbox may read the bundle at any time, and keeps the CA that it began with.
+        older = [each.certificates for each in self._sandboxes.authorities_in_use().values() if each.id != current.id]
+        try:
+            authorities.publish(self._state, current, None if self._is_private else "".join([edition.trusted, *older]))
+            if not self._is_private:
+                storage.admit_others(self._state, is_open=bool(edition.config.launchers))
+        except OSError as error:
+            raise self._state.unusable(error) from None
 
     async def _open_secret(self, sections: tuple[str, ...], message: messages.OpenSecret) -> messages.SecretFile:
         return await self._edition.secrets.open(sections, message)

@@ -33,8 +33,7 @@ class Changeover:
     async def carry_out(self, children: dict[Seat, Child], edition: Edition, switch: Callable[[], None]) -> None:
         """`switch` is called at the moment itself. If this raises, nothing has changed."""
         stagings = (
-            child.channel.call(messages.Stage(edition.terms()), Done, limits.START_SECONDS)
-            for child in children.values()
+            child.channel.call(_stage(seat, edition), Done, limits.START_SECONDS) for seat, child in children.items()
         )
         for outcome in await asyncio.gather(*stagings, return_exceptions=True):
             if isinstance(outcome, BaseException):
@@ -48,3 +47,7 @@ class Changeover:
         switch()
         self._go.set()
         await commits
+
+
+def _stage(seat: Seat, edition: Edition) -> messages.Stage:
+    return messages.Stage(edition.terms(), edition.authorities[0].key.copy() if seat.role == "broker" else None)

@@ -24,7 +24,7 @@ from gatekeeper.records.recorder import Recorder
 from gatekeeper.supervisor import launches
 from gatekeeper.supervisor.attach import attach, reload_ruleset
 from gatekeeper.supervisor.authorities import Authority
-from gatekeeper.supervisor.children import say
+from gatekeeper.supervisor.children import Child, say
 from gatekeeper.supervisor.edition import Edition
 from gatekeeper.supervisor.roster import Entry, Roster, locate, note_process, this_boot
 from gatekeeper.supervisor.ruleset import render
@@ -66,6 +66,7 @@ class Sandboxes:
         self._arriving = Counter[str]()
         self._tickets = Tickets()
         self._tasks = Tasks()
+        self._searching = asyncio.Lock()
         self._is_closing = False
 
     def __len__(self) -> int:
@@ -74,8 +75,8 @@ class Sandboxes:
     def additions(self, seat: Seat) -> list[messages.AddSandbox]:
         return [_addition(sandbox, seat) for sandbox in self._all.values() if seat in sandbox.seats]
 
-    def authorities_in_use(self) -> set[str]:
-        return {sandbox.authority.id for sandbox in self._all.values()}
+    def authorities_in_use(self) -> dict[str, Authority]:
+        return {sandbox.authority.id: sandbox.authority for sandbox in self._all.values()}
 
     async def prepare(self, message: messages.Prepare) -> messages.Provisions:
         edition = self._edition()
@@ -153,27 +154,33 @@ class Sandboxes:
             self._ended(sandbox.entry.sandbox, message.exit_status)
 
     async def cut(self, message: messages.Cut) -> None:
-        async with self._workers.wiring:
-            sandbox = self._all.get(message.sandbox)
-            if sandbox is None:
-                raise GatekeeperError("the sandbox has ended")
-            if sandbox.entry.cut == message.is_cut:
-                return
-            sandbox.entry.cut = message.is_cut
-            await asyncio.gather(*(tell(child, message) for child in self._workers.ready(sandbox.seats).values()))
-        if message.is_cut:
-            self._note(
-                sandbox.entry.sandbox,
-                "cut",
-                decision="deny",
-                host="",
-                port=None,
-                reason=message.reason,
-                severity="critical",
-            )
-        else:
-            self._note(sandbox.entry.sandbox, "restore", note=message.reason)
-        self._save(sandbox.entry)
+        sandbox = self._all.get(message.sandbox)
+        if sandbox is None:
+            raise GatekeeperError("the sandbox has ended")
+        entry, unsaved = sandbox.entry, None
+        if entry.cut != message.is_cut:
+            entry.cut = message.is_cut
+            if message.is_cut:
+                self._journal.counts["violations", "critical"] += 1
+                refusal = {"decision": "deny", "host": "", "port": None, "reason": message.reason}
+                self._note(entry.sandbox, "cut", **refusal, severity="critical")
+            else:
+                self._note(entry.sandbox, "restore", note=message.reason)
+            try:
+                self._save(entry)
+            except GatekeeperError as error:
+                unsaved = error
+        await self._announce_cut(sandbox)  # without waiting for a reload, an attach or a worker's start
+        async with self._workers.wiring:  # and again, for a worker that was only just learning of the sandbox
+            await self._announce_cut(sandbox)
+        if unsaved is not None:
+            raise GatekeeperError(f"done, but a restart of the daemon would undo it: {unsaved}")
+
+    async def _announce_cut(self, sandbox: _Sandbox) -> None:
+        async def announce(child: Child) -> None:
+            await tell(child, messages.Cut(sandbox.entry.sandbox.id, sandbox.entry.cut, ""))
+
+        await asyncio.gather(*map(announce, self._workers.ready(sandbox.seats).values()))
 
     async def describe(self, _: messages.GetSandboxes) -> messages.Listing:
         rows = [
@@ -185,7 +192,8 @@ class Sandboxes:
     async def reload_rulesets(self) -> None:
         """The addresses that a sandbox's rules name are in its ruleset."""
         for sandbox in list(self._all.values()):
-            await self._reload_ruleset(sandbox)
+            if sandbox.entry.sandbox.id in self._all:  # or its namespace may be another sandbox's by now
+                await self._reload_ruleset(sandbox)
 
     async def close(self, drain: float) -> None:
         """As the daemon stops. Under `serve`, each sandbox's names and approvals stay for the next one."""
@@ -222,7 +230,7 @@ class Sandboxes:
             try:
                 await reload_ruleset(sandbox.namespace, ruleset)
                 sandbox.ruleset = ruleset
-            except GatekeeperError as error:  # the proxy still refuses what is no longer allowed
+            except (GatekeeperError, OSError) as error:  # the proxy still refuses what is no longer allowed
                 say(f"sandbox {sandbox.entry.sandbox.id} keeps its old ruleset: {error}")
 
     async def _release_when_gone(self, entry: Entry, process: Descriptor | None) -> None:
@@ -231,13 +239,21 @@ class Sandboxes:
                 await (until_readable(process.fileno()) if process else asyncio.sleep(_LOOK_SECONDS))
                 if not entry.is_foreign:
                     await asyncio.sleep(_EXIT_REPORT_SECONDS)
-                if not entry.is_foreign or (found := locate(entry)) is None:
+                if not entry.is_foreign or (found := await self._search(entry)) is None:
                     break
                 if (process := found[1]) is not None:
                     with suppress(GatekeeperError):
                         note_process(entry, process)
                     await asyncio.sleep(_LOOK_SECONDS)  # so that short-lived processes cannot keep it searching
         self._tasks.start(self.detach(messages.Detach(entry.sandbox.id)))
+
+    async def _search(self, entry: Entry) -> tuple[Descriptor, Descriptor | None] | None:
+        """It may read all of /proc. Searches take turns, and half of the loop's time at most."""
+        async with self._searching:
+            began = time.thread_time()
+            found = locate(entry)
+            await asyncio.sleep(time.thread_time() - began)
+        return found
 
     async def _remove(self, sandbox_id: str, order: slice, drain: float = 0) -> _Sandbox | None:
         async with self._workers.wiring:

@@ -18,7 +18,7 @@ from gatekeeper.supervisor.children import Child, say
 from gatekeeper.tasks import Tasks
 
 _START_ATTEMPTS = 5
-_PING_SECONDS = 2.0
+_PING_SECONDS = 5.0
 _HUNG_SECONDS = 30.0
 
 

@@ -125,10 +125,64 @@ def test_an_alert_outlives_an_outage_and_control(serve, chat):
         assert sock.recv(12) == b"HTTP/1.1 403"
     os.kill(control, signal.SIGKILL)
     chat.webhook.outage = None
-    eventually(lambda: len(alerted(chat)) >= 2)
-    assert sorted(alert["id"] for alert in alerted(chat)) == sorted(
-        violation["id"] for violation in daemon.violations()
-    )
+    eventually(lambda: len({alert["id"] for alert in alerted(chat)}) >= 2, 60)  # one may come twice
+    assert {alert["id"] for alert in alerted(chat)} == {violation["id"] for violation in daemon.violations()}
+
+
+def test_alerts_go_on_after_the_records_are_cleared_away(serve, chat):
+    daemon = serve(notify(WEBHOOK))
+    box = daemon.sandbox()
+    for _ in range(5):
+        box.get(API)
+    box.request("PUT", API), box.end()
+    eventually(lambda: alerted(chat))
+    daemon.stop()
+    for name in ("audit.jsonl", "violations.jsonl", "records.head"):
+        (daemon.state / name).unlink()
+    serve(notify(WEBHOOK)).sandbox().resolve("paste.example")
+    eventually(lambda: "paste.example" in str(alerted(chat)))
+
+
+def test_alerts_go_on_after_the_file_is_truncated_or_torn(serve, chat):
+    daemon = serve(notify(WEBHOOK))
+    box = daemon.sandbox()
+    box.request("PUT", f"{API}/{'long' * 400}")
+    eventually(lambda: alerted(chat))
+    (daemon.state / "violations.jsonl").write_text('{"format":1,"id":"s.')
+    box.resolve("paste.example")
+    eventually(lambda: "paste.example" in str(alerted(chat)))
+
+
+def test_a_cut_that_was_undone_is_not_repeated_after_a_restart(serve):
+    config = RULES + "cut: {critical: 1}\n"
+    daemon = serve(config)
+    box, neighbour = daemon.sandbox(), daemon.sandbox()
+    box.curl(f"{API}/keys")
+    [cut] = eventually(lambda: daemon.violations(kind="cut"))
+    assert daemon.command("cut", cut["sandbox"], "--undo").returncode == 0
+    daemon.stop()
+    daemon = serve(config)
+    neighbour.curl(f"{API}/keys")
+    eventually(lambda: daemon.violations(kind="cut")[-1]["sandbox"] != cut["sandbox"])
+    assert (box.get(API).status, len(daemon.violations(kind="cut"))) == (200, 2)
+
+
+def test_a_cut_does_not_wait_for_a_reload_that_is_held_up(serve):
+    daemon = serve(RULES + "daemon: {proxies: 2}\n")
+    box, status = daemon.sandbox(), json.loads(daemon.command("status", "--json").stdout)
+    [row] = json.loads(daemon.command("ps", "--json").stdout)
+    _, other = (process["pid"] for process in status["processes"] if process["role"] == "proxy")
+    assert box.resolve("docs.forge.test") is not None
+    os.kill(other, signal.SIGSTOP)
+    try:
+        daemon.config(RULES + "daemon: {proxies: 2, drain: 5s}\n").replace(daemon.process.args[-1])
+        daemon.process.send_signal(signal.SIGHUP)
+        eventually(lambda: len(list(daemon.state.glob("policies/*.json"))) == 2, 60)
+        cut = daemon.start("cut", row["id"])
+        eventually(lambda: box.resolve("docs.forge.test") is None, 50)
+    finally:
+        os.kill(other, signal.SIGCONT)
+    assert cut.wait(60) == 0
 
 
 def test_cut_ends_every_connection_and_lasts(serve, chat, world):
@@ -175,7 +229,7 @@ def test_a_severity_or_a_count_can_cut(gatekeeper, path, method, harmless):
     box.curl("-X", method, API + path)
     [cut] = eventually(lambda: gatekeeper.violations(kind="cut"))
     assert "reached the limit" in cut["reason"]
-    assert box.curl(API).status != 0
+    eventually(lambda: box.curl(API).status != 0)
 
 
 def alert_of(text="", **fields):

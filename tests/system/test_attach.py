@@ -23,6 +23,18 @@ LAUNCHERS = f"""
       - {{group: {USER}, labels: {{team: [web], repo: ["acme/*"]}}, fixed_labels: {{tier: guest}}, max_sandboxes: 2}}
 """
 FETCH = ["curl", "-sS", "--max-time", "20", "http://docs.forge.test/"]
+CROWD = """
+import pathlib, sys
+from gatekeeper.ipc import client, messages, wire
+answered = 0
+for each in [client.Client(pathlib.Path(sys.argv[1])) for _ in range(100)][::-1]:
+    try:
+        each.call(messages.GetSandboxes(), messages.Listing)
+        answered += 1
+    except wire.CallFailed as error:
+        answered += "in no group" in str(error)
+print(answered)
+"""
 
 
 @pytest.fixture
@@ -103,6 +115,20 @@ def test_a_named_namespace_lasts_while_it_has_its_name(serve, tmp_path):
     finally:
         subprocess.run(["umount", "--lazy", path], check=True)
     assert eventually(lambda: daemon.records(kind="end"))[0]["sandbox"] == attached["id"]
+
+
+def test_the_published_bundle_serves_an_attached_sandbox_after_the_ca_is_rotated(serve, namespace):
+    daemon, process = serve(CONFIG), namespace()
+    attached = json.loads(daemon.command("attach", "--pid", process.pid, "--json").stdout)
+    bundle, old = Path(attached["trust_bundle"]), (daemon.state / "ca.crt").read_text()
+    secure = "curl", "-s", "--cacert", bundle, "https://api.forge.test/"
+    assert daemon.command("ca", "rotate").returncode == 0
+    assert inside(process, *secure).returncode == 0
+    daemon.stop()
+    daemon = serve(CONFIG)
+    assert inside(process, *secure).returncode == 0
+    assert (daemon.command("detach", attached["id"]).returncode, daemon.command("reload").returncode) == (0, 0)
+    assert old not in bundle.read_text()
 
 
 def test_what_could_not_be_guarded_is_refused_with_the_reason(serve, namespace, tmp_path):
@@ -207,6 +233,14 @@ class TestLaunchers:
         process = namespace("--user", preexec_fn=as_user)
         assert daemon.theirs("attach", "--pid", process.pid, "--label=team=web").returncode == 0
         assert inside(process, *FETCH).returncode == 0
+
+    @pytest.mark.parametrize(("group", "admitted"), [(str(USER), 100), ("agents", 64)])
+    def test_only_launchers_can_hold_many_connections(self, daemon, as_user, group, admitted):
+        daemon.reload(CONFIG + LAUNCHERS.replace(str(USER), group))
+        done = subprocess.run(
+            [sys.executable, "-c", CROWD, daemon.state / "control.sock"], preexec_fn=as_user, capture_output=True
+        )
+        assert int(done.stdout) == admitted, done.stderr
 
     def test_others_are_told_why_not(self, daemon):
         assert daemon.theirs("status").returncode == 0

@@ -69,3 +69,15 @@ def test_an_unusable_ca_is_named(gatekeeper, tmp_path, file, cause):
     make_ca(tmp_path, "ca", extensions=USAGE[:1])
     done = gatekeeper("serve", "-c", gatekeeper.config(RULES + f"daemon: {{ca: 'file:{file}'}}\n"))
     assert (done.returncode, cause in done.stderr) == (2, True)
+
+
+def test_a_reload_refuses_a_damaged_ca(serve):
+    daemon = serve(RULES)
+    key = daemon.state / "keys/ca.pem"
+    whole = key.read_text()
+    key.write_text((daemon.state / "ca.crt").read_text())
+    done = daemon.command("reload")
+    assert (done.returncode, "the CA cannot be used" in done.stderr) == (2, True), done.stderr
+    assert issuer_for(daemon.sandbox(), "a")
+    key.write_text(whole)
+    assert daemon.command("reload").returncode == 0

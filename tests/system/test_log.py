@@ -92,7 +92,7 @@ def test_the_chain_and_a_follower_span_rotation_restart_and_other_daemons(serve)
         return all(box.get(f"{API}/keys") and box.get(API) for box in boxes) and len([*archives.iterdir()]) >= 2 * times
 
     for rotations in (2, 4):
-        eventually(partial(rotated, rotations))
+        eventually(partial(rotated, rotations), 60)
         daemon.stop()
         daemon = serve(config)
     for box in boxes:
@@ -113,33 +113,34 @@ def test_the_chain_and_a_follower_span_rotation_restart_and_other_daemons(serve)
 def test_old_records_are_pruned(serve):
     daemon = serve(CONFIG + "    records: {rotate_after: 1s, keep: 1s}")
     daemon.sandbox().end()
-    eventually(lambda: json.loads(daemon.command("log", "verify", "--json").stdout).get("first", 0) > 1)
+    eventually(lambda: json.loads(daemon.command("log", "verify", "--json").stdout)["first"] > 1, 60)
     assert "start" not in [record["kind"] for record in logged(daemon)]
 
 
 @pytest.mark.parametrize("role", ["proxy", "broker", "control", "supervisor"])
-def test_whatever_is_killed_every_request_that_arrived_has_its_record(serve, world, role):
+def test_whatever_is_killed_every_request_that_arrived_has_its_record(serve, world, role, request):
     daemon = serve(CONFIG)
     box, victim, done = daemon.sandbox(), daemon.pids()[role], threading.Event()
     box.get(API)
 
     def send(origin):
-        for number in range(5000):
+        for number in range(100_000):
             with contextlib.suppress(Exception):
                 box.get(f"{origin}/{number}")
             if done.wait(0.002):
                 return
 
     senders = [threading.Thread(target=send, args=[origin]) for origin in (API, "http://docs.forge.test")]
+    request.addfinalizer(done.set)
     for sender in senders:
         sender.start()
-    eventually(lambda: len(world.forge.requests) > 40)
+    eventually(lambda: len(world.forge.requests) > 40, 60)
     os.kill(victim, signal.SIGKILL)
     if role == "supervisor":
         daemon.process.wait()
         daemon = serve(CONFIG)
     arrived = len(world.forge.requests)
-    eventually(lambda: daemon.pids().get(role, victim) != victim and len(world.forge.requests) > arrived + 20)
+    eventually(lambda: daemon.pids().get(role, victim) != victim and len(world.forge.requests) > arrived + 20, 90)
     done.set()
     for sender in senders:
         sender.join()

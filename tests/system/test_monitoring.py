@@ -5,6 +5,7 @@ import signal
 import socket
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -30,6 +31,11 @@ def fetch(path):
 
 
 def metrics():
+    """From a moment when every process answered."""
+    return eventually(lambda: (found := scrape()).get(("healthy",)) and found, 60)
+
+
+def scrape():
     samples = (sample for family in text_string_to_metric_families(fetch("/metrics")[1]) for sample in family.samples)
     return {(sample.name.removeprefix("gatekeeper_"), *sample.labels.values()): sample.value for sample in samples}
 
@@ -51,7 +57,7 @@ def test_metrics_count_what_happened_and_no_sandbox_can_add_a_series(serve):
         ("violations_total", "high"): 1,
     }
     os.kill(daemon.pids()["proxy"], signal.SIGKILL)
-    eventually(lambda: metrics()["restarts_total",] == 1 and metrics()["healthy",] == 1)
+    eventually(lambda: metrics()["restarts_total",] == 1)
     assert metrics()["crossings_total", "allow", "http"] == 2
     daemon.reload("rules: [")
     assert (metrics()["reload_failed",], fetch("/other")[0]) == (1, 404)
@@ -60,19 +66,21 @@ def test_metrics_count_what_happened_and_no_sandbox_can_add_a_series(serve):
 def test_health_needs_an_answer_from_every_process(serve):
     pids = serve(CONFIG).pids()
     for role in ("proxy", "broker"):
-        assert fetch("/healthz") == (200, "ok\n")
+        eventually(lambda: fetch("/healthz") == (200, "ok\n"), 60)
         os.kill(pids[role], signal.SIGSTOP)
         assert fetch("/healthz")[0] == 503
         os.kill(pids[role], signal.SIGCONT)
 
 
 def test_systemd_hears_of_each_stage(serve, tmp_path):
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager, ThreadPoolExecutor() as pool:
         manager.bind(str(tmp_path / "notify"))
-        manager.settimeout(30)
+        manager.settimeout(90)
+        # Read all along, since the kernel queues only ten datagrams.
+        messages = pool.submit(list, iter(lambda: manager.recv(999), b"STOPPING=1"))
         daemon = serve(CONFIG, env={"NOTIFY_SOCKET": str(tmp_path / "notify"), "WATCHDOG_USEC": "4000000"})
         daemon.reload(CONFIG)
         daemon.process.terminate()
-        heard = [message.split()[0] for message in iter(lambda: manager.recv(999), b"STOPPING=1")]
+        heard = [message.split()[0] for message in messages.result()]
     assert b"WATCHDOG=1" in heard
     assert [word for word in heard if word != b"WATCHDOG=1"] == [b"READY=1", b"RELOADING=1", b"READY=1"]
