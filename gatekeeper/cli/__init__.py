@@ -27,6 +27,8 @@ _COMMANDS = (
     "notify",
     "log",
     "rules",
+    "verify",
+    "doctor",
     "demo",
 )
 
