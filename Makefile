@@ -1,15 +1,31 @@
 BIN := .venv/bin
+PREFIX ?= /usr/local
 
-.PHONY: demo test test-clients test-guest lint lock environment test-packages client-packages
+.PHONY: demo install test test-clients test-service test-boot test-guest lint lock
+.PHONY: environment wheels test-packages client-packages
 
 demo: environment
 	scripts/as-root $(BIN)/gatekeeper demo
+
+install: wheels
+	$(if $(DESTDIR),,scripts/as-root) env DESTDIR="$(DESTDIR)" PREFIX="$(PREFIX)" scripts/install-host
 
 test: environment test-packages
 	scripts/as-root $(BIN)/pytest -p no:cacheprovider -n 2 --dist loadfile $(ARGS)
 
 test-clients: environment test-packages client-packages
 	scripts/as-root $(BIN)/pytest -p no:cacheprovider -n 2 tests/clients -m "" $(ARGS)
+
+test-service: wheels
+	@scripts/install-packages fish git systemd zsh
+	@scripts/install-server prometheus prometheus
+	scripts/as-root $(BIN)/pytest -p no:cacheprovider tests/service -m heavy $(ARGS)
+
+# The installed unit, in a container that boots systemd. Not every machine can nest one, so CI leaves it out.
+test-boot: wheels
+	@scripts/install-packages mmdebstrap systemd-container
+	scripts/as-root scripts/build-boot-tree
+	scripts/as-root $(BIN)/pytest -p no:cacheprovider tests/service/boot.py $(ARGS)
 
 # Bounds under cgroup v2 and systemd, in an emulated guest. Too slow for CI.
 test-guest: environment
@@ -31,6 +47,12 @@ lock:
 environment:
 	@scripts/install-packages bubblewrap libnftables1 libseccomp2 util-linux iproute2 curl ca-certificates
 	@scripts/build-environment
+
+# gatekeeper and what it depends on, at the locked versions.
+wheels: environment
+	@scripts/install-packages patchelf
+	rm -rf build/wheels
+	$(BIN)/pip wheel --quiet --no-build-isolation --constraint requirements.lock --wheel-dir build/wheels .
 
 test-packages:
 	@scripts/install-packages bind9-dnsutils git iputils-ping musl-tools nftables openssl python3 tinyproxy-bin wget

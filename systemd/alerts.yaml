@@ -1,0 +1,52 @@
+# Example Prometheus rules. They expect a scrape job named gatekeeper.
+groups:
+  - name: gatekeeper
+    rules:
+      - alert: GatekeeperDown
+        expr: up{job="gatekeeper"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations: {summary: "The daemon on {{ $labels.instance }} does not answer."}
+      - alert: GatekeeperUnhealthy
+        expr: gatekeeper_healthy == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations: {summary: "A worker on {{ $labels.instance }} does not answer."}
+      - alert: GatekeeperCannotRecord
+        expr: increase(gatekeeper_record_failures_total[5m]) > 0
+        labels: {severity: critical}
+        annotations: {summary: "Records cannot be written on {{ $labels.instance }}. Check the disk."}
+      - alert: GatekeeperCriticalViolation
+        expr: increase(gatekeeper_violations_total{severity="critical"}[5m]) > 0
+        labels: {severity: critical}
+        annotations: {summary: "A critical violation on {{ $labels.instance }}. See violations.jsonl."}
+      - alert: GatekeeperWorkersRestarting
+        expr: increase(gatekeeper_restarts_total[15m]) > 3
+        labels: {severity: warning}
+        annotations: {summary: "Workers on {{ $labels.instance }} keep being replaced."}
+      - alert: GatekeeperReloadFailed
+        expr: gatekeeper_reload_failed == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} refused its configuration, and enforces the one before."}
+      - alert: GatekeeperOnlyObserving
+        expr: gatekeeper_observing == 1
+        for: 24h
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} lets through what its rules refuse."}
+      - alert: GatekeeperUpstreamsFailing
+        expr: >-
+          sum by (instance) (rate(gatekeeper_failures_total[10m]))
+          / sum by (instance) (rate(gatekeeper_crossings_total{decision="allow"}[10m])) > 0.2
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "Over a fifth of what {{ $labels.instance }} allows does not get through."}
+      - alert: GatekeeperMessagesStuck
+        expr: gatekeeper_outbox_oldest_seconds > 600
+        labels: {severity: warning}
+        annotations: {summary: "A message from {{ $labels.instance }} has not reached its channel for ten minutes."}
+      - alert: GatekeeperApprovalsWaiting
+        expr: gatekeeper_approvals_pending > 0
+        for: 30m
+        labels: {severity: info}
+        annotations: {summary: "Requests on {{ $labels.instance }} wait for a person."}
