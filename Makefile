@@ -48,11 +48,11 @@ environment:
 	@scripts/install-packages bubblewrap libnftables1 libseccomp2 util-linux iproute2 curl ca-certificates
 	@scripts/build-environment
 
-# gatekeeper and what it depends on, at the locked versions.
+# gatekeeper, what it depends on and what builds it, at the locked versions.
 wheels: environment
 	@scripts/install-packages patchelf
 	rm -rf build/wheels
-	$(BIN)/pip wheel --quiet --no-build-isolation --constraint requirements.lock --wheel-dir build/wheels .
+	$(BIN)/pip wheel --quiet --no-build-isolation --constraint requirements.lock --wheel-dir build/wheels . hatchling
 
 test-packages:
 	@scripts/install-packages bind9-dnsutils git iputils-ping musl-tools nftables openssl python3 tinyproxy-bin wget

@@ -110,9 +110,10 @@ def booted(tmp_path_factory, sealed_world):
                 assert nspawn.poll() is None, "systemd-nspawn ended"
                 for pid in Path(f"/proc/{nspawn.pid}/task/{nspawn.pid}/children").read_text().split():
                     with contextlib.suppress(OSError):
-                        if Path(f"/proc/{pid}/root/run/systemd/private").exists() and Path(
-                            f"/proc/{pid}/comm"
-                        ).read_text() == "systemd\n":
+                        if (
+                            Path(f"/proc/{pid}/root/run/systemd/private").exists()
+                            and Path(f"/proc/{pid}/comm").read_text() == "systemd\n"
+                        ):
                             return int(pid)
                 return None
 
