@@ -6,6 +6,7 @@ The container joins the lab's sealed network, so the daemon in it reaches the la
 import contextlib
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -101,7 +102,8 @@ def booted(tmp_path_factory, sealed_world):
     (root / "etc/resolv.conf").write_text(f"nameserver {NAME_SERVER}\n")
     (root / "etc/gatekeeper/root.pem").write_bytes(sealed_world.root_file.read_bytes())
     options = "--quiet --boot --register=no --keep-unit --resolv-conf=off --link-journal=no --console=passive"
-    words = ["systemd-nspawn", *options.split(), "--capability=CAP_NET_ADMIN", f"--directory={root}"]
+    words = ["env", "SYSTEMD_NSPAWN_UNIFIED_HIERARCHY=1", "systemd-nspawn", *options.split()]
+    words += ["--capability=CAP_NET_ADMIN", f"--directory={root}"]
     with own_cgroups() as folders:
         enter = "".join(f"echo $$ >{folder}/cgroup.procs; " for folder in folders)
         with subprocess.Popen(["sh", "-ec", f"{enter}exec {shlex.join(words)}"], stdin=subprocess.DEVNULL) as nspawn:
@@ -125,7 +127,7 @@ def booted(tmp_path_factory, sealed_world):
             try:
                 host.attempt("systemctl is-system-running --wait")
                 host.sh("useradd -m -G gatekeeper launcher && useradd -m stranger")
-                host.sh("systemctl enable --now /usr/local/lib/systemd/system/gatekeeper.service")
+                host.sh("systemctl enable --now gatekeeper")
                 host.sh("gatekeeper run -- true", "launcher")  # with the configuration as installed
                 (root / "etc/gatekeeper/credentials/forge").write_text(TOKEN)
                 host.configure(CONFIG)
@@ -159,7 +161,12 @@ def test_the_workers_take_their_accounts_and_the_supervisor_is_confined(host):
     supervisor = pids.pop("supervisor")
     owners = {role: host.sh(f"id -nu $(grep ^Uid /proc/{pid}/status | cut -f2)").strip() for role, pid in pids.items()}
     assert owners == {role: f"gatekeeper-{role}" for role in ("proxy", "broker", "control", "chat")}
-    assert {"Seccomp:\t2", "NoNewPrivs:\t1"} <= set(host.sh(f"cat /proc/{supervisor}/status").splitlines())
+    own, inits = (dict(re.findall(r"(\w+):\t(.*)", host.sh(f"cat /proc/{pid}/status"))) for pid in (supervisor, 1))
+    assert (own["NoNewPrivs"], int(own["CapBnd"], 16).bit_count()) == ("1", 10)
+    assert int(own["Seccomp_filters"]) > int(inits["Seccomp_filters"])
+    cgroups = f"/proc/{supervisor}/root/sys/fs/cgroup/system.slice"
+    host.sh(f"mkdir {cgroups}/gatekeeper.service/child && rmdir {cgroups}/gatekeeper.service/child")
+    assert "Read-only" in host.attempt(f"mkdir {cgroups}/sibling").stderr
     assert "Read-only" in host.attempt(f"touch /proc/{supervisor}/root/etc/written").stderr
     assert host.sh(f"{CURL} http://127.0.0.1:9470/healthz") == "ok\n"
 

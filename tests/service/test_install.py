@@ -33,7 +33,7 @@ def test_the_installed_command_runs_the_demo(installation, gatekeeper, monkeypat
 def test_it_loads_nothing_from_the_checkout_or_a_home_and_only_its_owner_can_change_it(installation):
     python = installation.command.resolve().with_name("python")
     script = "import sys, gatekeeper.cli; print(*sys.path, *open('/proc/self/maps').read().split(), sep='\\n')"
-    loaded = [Path(line) for line in output(python, "-I", "-c", script).splitlines() if line.startswith("/")]
+    loaded = [Path(line) for line in output(python, "-I", "-c", script, env={}).splitlines() if line.startswith("/")]
     places = (installation.prefix, "/usr", "/lib", "/lib64")
     assert [path for path in loaded if not any(map(path.is_relative_to, places))] == []
     modes = {stat.S_IMODE(path.stat().st_mode) for path in installation.prefix.rglob("*")}
@@ -96,11 +96,11 @@ COMPLETERS = {
     """,
     "zsh": """
         fpath=($SHARE/zsh/site-functions $fpath); autoload -U compinit; compinit -u -D
-        _describe() { print -l ${${(P)3}%%:*} }  # the real one works only in the line editor
+        _describe() { print -l -- ${${(P)3}%%:*} }  # the real one works only in the line editor
         words=(${=TYPED}); CURRENT=$#words
         $_comps[gatekeeper]; true
     """,
-    "fish": "set fish_complete_path $SHARE/fish/vendor_completions.d; complete --do-complete $TYPED",
+    "fish": "set fish_complete_path $SHARE/fish/vendor_completions.d; complete --do-complete $TYPED | cut -f1",
 }
 
 
