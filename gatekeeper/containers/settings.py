@@ -7,7 +7,7 @@ from typing import Any
 from gatekeeper.containers import hook
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc.messages import Provisions
-from gatekeeper.launcher.environment import _TRUST_VARIABLES, TRUST_BUNDLE
+from gatekeeper.launcher.environment import TRUST_VARIABLES, TRUST_BUNDLE
 from gatekeeper.state import StateDir
 
 
@@ -25,7 +25,7 @@ class Settings:
         resolver = Path(__file__).with_name("resolv.conf").resolve()  # podman refuses --dns without a network
         return Settings(
             provisions.ticket,
-            dict.fromkeys(_TRUST_VARIABLES, TRUST_BUNDLE) | provisions.placeholders,
+            dict.fromkeys(TRUST_VARIABLES, TRUST_BUNDLE) | provisions.placeholders,
             {"/etc/resolv.conf": str(resolver), TRUST_BUNDLE: str(state.trust_bundle)},
             hook.definition(state)["hook"],
         )

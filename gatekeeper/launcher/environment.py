@@ -10,7 +10,7 @@ TRUST_BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _INHERITED = ("TERM", "COLORTERM", "NO_COLOR", "TZ")
 # Most of these replace a client's roots, so the bundle holds the system's as well as gatekeeper's CA.
-_TRUST_VARIABLES = (
+TRUST_VARIABLES = (
     "AWS_CA_BUNDLE",
     "CARGO_HTTP_CAINFO",
     "CURL_CA_BUNDLE",
@@ -33,7 +33,7 @@ def variables(spec: Spec, placeholders: dict[str, str]) -> dict[str, str]:
         "USER": spec.account.name,
         "LANG": "C.UTF-8",
         **{name: os.environ[name] for name in _INHERITED if name in os.environ},
-        **dict.fromkeys(_TRUST_VARIABLES, TRUST_BUNDLE),
+        **dict.fromkeys(TRUST_VARIABLES, TRUST_BUNDLE),
         **spec.environment,
         **placeholders,
     }
