@@ -26,5 +26,6 @@ people:
 
 
 def config(*channels: str, more: str = WEB, approvers: str = "lead, oncall, owner") -> str:
-    notify = ", ".join(f"{{{channel}}}" for channel in channels)
+    """The channels get approvals alone, and no alerts."""
+    notify = ", ".join(f"{{{channel}, severities: []}}" for channel in channels)
     return f"{_BASE}notify: [{notify}]\n{more}\n" + (f"approvers: [{approvers}]\n" if approvers else "")

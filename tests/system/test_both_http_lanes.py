@@ -60,7 +60,7 @@ CASES = [
     ("cloud.test", "GET", "/", [], None, 403, "read"),
     ("gone.test", "GET", "/", [], None, 502, "read"),
 ]
-PER_RUN = ("id", "time", "sandbox", "approval")
+PER_RUN = ("id", "time", "sandbox", "approval", "seq", "mac")
 
 
 def over_http1(box, host, authority, method, target, headers, body):

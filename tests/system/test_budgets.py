@@ -113,7 +113,7 @@ def test_raw_tcp_counts_connections_and_every_byte(daemon, world):
     box = daemon.sandbox()
 
     def echoes(size):
-        with box.connect("raw.forge.test", 22) as sock, contextlib.suppress(ConnectionError):
+        with contextlib.suppress(ConnectionError), box.connect("raw.forge.test", 22) as sock:
             sock.sendall(b"x" * size)
             return len(sock.recv(9999)) == size
         return False

@@ -3,8 +3,10 @@
 import json
 import os
 import signal
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 from urllib.parse import quote
 
@@ -167,14 +169,16 @@ def test_it_cannot_use_a_credential_beyond_the_rules_or_without_approval(proxy, 
 def test_a_worker_that_cannot_be_set_up_stops_the_daemon(gatekeeper, tmp_path):
     (tmp_path / "token").write_text(TOKEN)
     daemon = gatekeeper.serve(CONFIG)
-    box, broker = daemon.sandbox(), daemon.pids()["broker"]
+    box, control = daemon.sandbox(), daemon.pids()["control"]
     assert box.curl("https://docs.forge.test/").status == 0
-    key = daemon.state / "keys/ca.pem"
-    key.write_text(key.read_text().replace("PRIVATE KEY", "DAMAGED"))
-    os.kill(broker, signal.SIGKILL)
+    with closing(sqlite3.connect(daemon.state / "db/state.sqlite", timeout=30)) as database:
+        database.execute("PRAGMA user_version = 99")
+    os.kill(control, signal.SIGKILL)
     assert daemon.process.wait(120) == 1
-    assert "the broker process could not be set up again" in daemon.errors.read_text()
+    assert "the control process could not be set up again" in daemon.errors.read_text()
     assert box.curl("https://docs.forge.test/").status != 0
 
+    key = daemon.state / "keys/ca.pem"
+    key.write_text(key.read_text().replace("PRIVATE KEY", "DAMAGED"))
     done = gatekeeper("serve", "-c", gatekeeper.config(CONFIG))
     assert (done.returncode, "the CA cannot be read" in done.stderr) == (1, True)

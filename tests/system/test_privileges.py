@@ -10,11 +10,12 @@ import pytest
 
 import gatekeeper as package
 from gatekeeper.config.load import load
-from gatekeeper.ipc.messages import OpenSecret
+from gatekeeper.ipc.messages import OpenSecret, OpenSyslog
 from gatekeeper.linux import syscalls
 from gatekeeper.sources.files import SecretUnavailable
 from gatekeeper.state import StateDir
 from gatekeeper.supervisor.daemon import Supervisor
+from gatekeeper.supervisor.workers import Seat
 from tests.lab.chat import SECRETS, SLACK, Slack
 from tests.lab.daemon import TOKEN
 from tests.lab.processes import descendants, is_running, status_of
@@ -93,8 +94,8 @@ def test_each_worker_holds_only_what_it_needs(serve, world):
     assert [role for role in WORKERS if memory_holds(pids[role], TOKEN.encode())] == ["broker"]
     assert [role for role in WORKERS if memory_holds(pids[role], grant_key)] == ["control"]
     assert not any(memory_holds(pids[role], ca_key) for role in ("proxy", "control"))
-    opened = open_files(pids["proxy"])
-    assert {path.name for path in opened if path.is_relative_to(daemon.state)} == {"audit.jsonl", "violations.jsonl"}
+    opened = {path.name for path in open_files(pids["proxy"]) if path.is_relative_to(daemon.state)}
+    assert opened == {"audit.jsonl", "violations.jsonl", "records.head"}
 
 
 @pytest.mark.parametrize("rootless", [False, True])
@@ -129,9 +130,9 @@ async def test_the_supervisor_opens_no_credential_for_chat(gatekeeper, monkeypat
     config = load(gatekeeper.config(CONFIG + f"    notify: [{{{SLACK}, channel: ops}}]\n"))
     supervisor = Supervisor(config, None, StateDir(gatekeeper.state), private=True)
     keys = {"chat": ("notify", 0, "token"), "broker": ("credentials", "forge", "from")}
-    assert list(supervisor._handlers("chat")) == [OpenSecret]
+    assert list(supervisor.handlers(Seat("chat"))) == [OpenSecret, OpenSyslog]
     for role, other in [("chat", "broker"), ("broker", "chat")]:
-        open_secret = supervisor._handlers(role)[OpenSecret]
+        open_secret = supervisor.handlers(Seat(role))[OpenSecret]
         assert b"canary" in (await open_secret(OpenSecret(keys[role]))).file.read_all()
         with pytest.raises(SecretUnavailable):
             await open_secret(OpenSecret(keys[other]))
