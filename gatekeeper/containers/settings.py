@@ -7,7 +7,7 @@ from typing import Any
 from gatekeeper.containers import hook
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc.messages import Provisions
-from gatekeeper.launcher.environment import TRUST_VARIABLES, TRUST_BUNDLE
+from gatekeeper.launcher.environment import TRUST_BUNDLE, TRUST_VARIABLES
 from gatekeeper.state import StateDir
 
 

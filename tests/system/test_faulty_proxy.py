@@ -178,7 +178,15 @@ def test_a_worker_that_cannot_be_set_up_stops_the_daemon(gatekeeper, tmp_path):
     assert "the control process could not be set up again" in daemon.errors.read_text()
     assert box.curl("https://docs.forge.test/").status != 0
 
-    key = daemon.state / "keys/ca.pem"
-    key.write_text(key.read_text().replace("PRIVATE KEY", "DAMAGED"))
     done = gatekeeper("serve", "-c", gatekeeper.config(CONFIG))
-    assert (done.returncode, "the CA cannot be read" in done.stderr) == (1, True)
+    assert (done.returncode, "the database has format 99" in done.stderr) == (1, True)
+
+
+def test_a_damaged_ca_stops_the_start(gatekeeper):
+    arguments = ["run", "--allow", "docs.forge.test", "--", "echo", "ran"]
+    assert gatekeeper(*arguments).stdout == "ran\n"
+    key = gatekeeper.state / "keys/ca.pem"
+    key.write_text(key.read_text().replace("PRIVATE KEY", "DAMAGED"))
+    done = gatekeeper(*arguments)
+    assert (done.returncode, done.stdout) == (125, "")
+    assert "the CA cannot be" in done.stderr
