@@ -1,7 +1,7 @@
 BIN := .venv/bin
 PREFIX ?= /usr/local
 
-.PHONY: demo install test test-clients test-service test-boot test-guest lint lock
+.PHONY: demo install test test-clients test-service test-boot test-guest bench lint lock
 .PHONY: environment wheels test-packages client-packages
 
 demo: environment
@@ -31,6 +31,10 @@ test-boot: wheels
 test-guest: environment
 	@scripts/install-packages e2fsprogs mmdebstrap qemu-system-x86
 	scripts/as-root scripts/test-in-guest $(ARGS)
+
+bench: environment
+	@scripts/install-peers
+	scripts/as-root $(BIN)/python -m bench $(ARGS)
 
 lint: environment
 	$(BIN)/ruff check .

@@ -72,7 +72,8 @@ def idle_memory(subject: Subject) -> float:
 
 
 def answers_per_second(subject: Subject) -> float:
-    output = subject.client("sh", "-c", f"echo {NAME} A | dnsperf -s 127.0.0.1 -n 100000000 -l {SECONDS} -q 32").stdout
+    queries = f"yes '{NAME} A' | dnsperf -s 127.0.0.1 -n 1 -l {SECONDS} -q 32 2>&1"
+    output = subject.client("sh", "-c", queries).stdout
     find(r"NOERROR \d+ \((100)\.00%", output)
     return float(find(r"Queries per second:\s+([\d.]+)", output))
 
@@ -88,7 +89,8 @@ def private_start(stage: Stage) -> float:
 
 
 def sandbox_runtime_start(stage: Stage) -> float:
-    network = {"allowedDomains": [NAME], "deniedDomains": []}
+    """Without its filter for Unix sockets, which cannot start as root. That can only make it faster."""
+    network = {"allowedDomains": [NAME], "deniedDomains": [], "allowAllUnixSockets": True}
     settings = json.dumps({"network": network, "filesystem": {"denyRead": [], "allowWrite": [], "denyWrite": []}})
     command = [str(PEERS / "node_modules/.bin/srt"), "--settings", stage.write("srt.json", settings), "true"]
     return _milliseconds(command, str(stage.folder / "files"))

@@ -60,7 +60,8 @@ stream {{
 """
 _SQUID = f"""
 https_port 127.0.0.1:{_PORT} accel defaultsite={NAME} no-vhost tls-cert={{folder}}/server.pem
-cache_peer {SERVER} parent 443 0 no-query no-digest no-netdb-exchange originserver tls tls-cafile={{folder}}/root.pem
+cache_peer {SERVER} parent 443 0 no-query no-digest no-netdb-exchange originserver \\
+    tls tls-cafile={{folder}}/root.pem ssldomain={NAME}
 acl reading method GET
 http_access allow reading
 never_direct allow all
