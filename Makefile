@@ -40,6 +40,7 @@ lint: environment
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 # Needs uv. The lock holds names and versions only, so it installs from any index or mirror.
 lock:

@@ -4,12 +4,12 @@ from contextlib import suppress
 import click
 
 from gatekeeper.approval import timestamp
+from gatekeeper.cli.approval_listing import visible_approvals
 from gatekeeper.cli.approval_text import in_full, one_line
 from gatekeeper.cli.deciding import checked_reason, decide, find
 from gatekeeper.cli.options import checked, json_option, print_json, state_option
 from gatekeeper.cli.watching import ask_about, changes
 from gatekeeper.config import values
-from gatekeeper.control.listing import visible_approvals
 from gatekeeper.control.rotation import rotate_grant_key
 from gatekeeper.ipc.messages import Decision
 from gatekeeper.state import StateDir

@@ -3,7 +3,7 @@
 import os
 
 from gatekeeper.approval import LIVE, Approval
-from gatekeeper.control.listing import read_approvals
+from gatekeeper.cli.approval_listing import read_approvals
 from gatekeeper.errors import GatekeeperError, UsageError
 from gatekeeper.ipc import messages
 from gatekeeper.ipc.client import Client, NoDaemon

@@ -54,7 +54,7 @@ def _through_daemon(state: StateDir) -> Iterator[_Trial]:
 
 @contextmanager
 def _in_process(config_file: Path) -> Iterator[_Trial]:
-    from gatekeeper.chat.trial import trial  # slow to import
+    from gatekeeper.cli.notify_trial import trial  # slow to import
     from gatekeeper.config.load import load
 
     config = load(config_file, check_sources=False)

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 import click
 
 from gatekeeper.approval import LIVE, Approval
+from gatekeeper.cli.approval_listing import read_approvals
 from gatekeeper.cli.approval_text import in_full
 from gatekeeper.cli.deciding import checked_reason, decide, find
-from gatekeeper.control.listing import read_approvals
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc.messages import Decision
 from gatekeeper.state import StateDir
