@@ -1,7 +1,7 @@
 BIN := .venv/bin
 PREFIX ?= /usr/local
 
-.PHONY: demo install test test-clients test-service test-boot test-guest bench lint lock
+.PHONY: demo install test test-clients test-service test-boot test-guest bench soak fuzz lint lock
 .PHONY: environment wheels test-packages client-packages
 
 demo: environment
@@ -35,6 +35,12 @@ test-guest: environment
 bench: environment
 	@scripts/install-peers
 	scripts/as-root $(BIN)/python -m bench $(ARGS)
+
+soak: environment test-packages
+	scripts/as-root $(BIN)/python -m tests.soak $(ARGS)
+
+fuzz: environment test-packages
+	scripts/as-root $(BIN)/python -m tests.fuzz $(ARGS)
 
 lint: environment
 	$(BIN)/ruff check .
