@@ -3,6 +3,7 @@
 import errno
 import os
 import pwd
+import signal
 import sys
 from collections.abc import Mapping
 from itertools import count
@@ -38,6 +39,7 @@ def confine(role: str, *, network: bool, writable: Mapping[str, str] | None = No
     namespaces.unshare(os.CLONE_NEWNS | os.CLONE_NEWIPC | (0 if network else os.CLONE_NEWNET))
     _shrink_filesystem([*_code_paths(), *(_name_services() if network else ())], writable or {})
     _drop_privilege(ids)
+    syscalls.prctl(syscalls.PR_SET_PDEATHSIG, signal.SIGKILL)  # only now, since a change of user clears it
     syscalls.prctl(syscalls.PR_SET_NAME, f"gk-{role}".encode())
 
 
