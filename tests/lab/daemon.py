@@ -96,7 +96,7 @@ class Gatekeeper:
         done = self("approvals", "approve", approval)
         assert done.returncode == 0, done.stderr
 
-    def close(self):
+    def stop_all(self):
         for process in reversed(self._processes):
             process.terminate()
             try:
@@ -105,6 +105,9 @@ class Gatekeeper:
                 process.kill()
                 for pipe in filter(None, (process.stdin, process.stdout, process.stderr)):
                     pipe.close()
+
+    def close(self):
+        self.stop_all()
         # A traceback means that some input reached code that did not expect it.
         for errors in self.folder.glob("*.stderr"):
             assert "Traceback" not in errors.read_text(), errors.read_text()

@@ -36,33 +36,11 @@ class Reply:
         return json.loads(self.body)
 
 
-class Sandbox:
-    def __init__(self, process: subprocess.Popen, errors: Path):
-        self.process = process
-        self.errors = errors  # what `gatekeeper run` says
-        assert self.sh("true").status == 0
-        self.pid = _shell_beneath(process.pid)
+class Namespace:
+    """The network of the process `pid`, reached with this process's own sockets."""
 
-    def sh(self, script: str) -> Result:
-        """Run a script in the sandbox."""
-        self.process.stdin.write(
-            f"sh -c {shlex.quote(script)} </dev/null >/tmp/.out 2>/tmp/.err; "
-            "echo $? $(wc -c </tmp/.out) $(wc -c </tmp/.err); "
-            "if [ -s /tmp/.out ] || [ -s /tmp/.err ]; then cat /tmp/.out /tmp/.err; fi\n".encode()
-        )
-        self.process.stdin.flush()
-        header = self.process.stdout.readline()
-        assert header, f"the sandbox ended: {self.errors.read_text()}"
-        status, *sizes = map(int, header.split())
-        return Result(status, *(self.process.stdout.read(size).decode(errors="replace") for size in sizes))
-
-    def curl(self, *arguments) -> Result:
-        return self.sh(shlex.join(["curl", "-sS", "--max-time", str(PATIENCE), *map(str, arguments)]))
-
-    def end(self) -> int:
-        """Let the shell finish, and give the run's exit status."""
-        self.process.stdin.close()
-        return self.process.wait(PATIENCE)
+    pid: int
+    trust_bundle: str
 
     @contextlib.contextmanager
     def entered(self):
@@ -102,10 +80,6 @@ class Sandbox:
             raise
         return sock
 
-    @cached_property
-    def trust_bundle(self) -> str:
-        return self.sh('cat "$SSL_CERT_FILE"').stdout
-
     def tls_context(self, protocols=()):
         """With the sandbox's own trust, and Python 3.13's strict checks on any version."""
         context = ssl.create_default_context(cadata=self.trust_bundle)
@@ -140,6 +114,39 @@ class Sandbox:
 
     def get(self, url, headers=None) -> Reply:
         return self.request("GET", url, headers)
+
+
+class Sandbox(Namespace):
+    def __init__(self, process: subprocess.Popen, errors: Path):
+        self.process = process
+        self.errors = errors  # what `gatekeeper run` says
+        assert self.sh("true").status == 0
+        self.pid = _shell_beneath(process.pid)
+
+    def sh(self, script: str) -> Result:
+        """Run a script in the sandbox."""
+        self.process.stdin.write(
+            f"sh -c {shlex.quote(script)} </dev/null >/tmp/.out 2>/tmp/.err; "
+            "echo $? $(wc -c </tmp/.out) $(wc -c </tmp/.err); "
+            "if [ -s /tmp/.out ] || [ -s /tmp/.err ]; then cat /tmp/.out /tmp/.err; fi\n".encode()
+        )
+        self.process.stdin.flush()
+        header = self.process.stdout.readline()
+        assert header, f"the sandbox ended: {self.errors.read_text()}"
+        status, *sizes = map(int, header.split())
+        return Result(status, *(self.process.stdout.read(size).decode(errors="replace") for size in sizes))
+
+    def curl(self, *arguments) -> Result:
+        return self.sh(shlex.join(["curl", "-sS", "--max-time", str(PATIENCE), *map(str, arguments)]))
+
+    def end(self) -> int:
+        """Let the shell finish, and give the run's exit status."""
+        self.process.stdin.close()
+        return self.process.wait(PATIENCE)
+
+    @cached_property
+    def trust_bundle(self) -> str:
+        return self.sh('cat "$SSL_CERT_FILE"').stdout
 
 
 def read_reply(sock, method="GET") -> Reply:

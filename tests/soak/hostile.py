@@ -1,0 +1,163 @@
+"""The bad neighbour: a program that floods, stalls and reads slowly from inside one sandbox.
+
+It prints a line once it is at full strength, goes on until its input ends, and prints what it did.
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import socket
+import sys
+import threading
+import time
+from collections import Counter, deque
+from pathlib import Path
+
+from dnslib import DNSRecord
+from h2.settings import SettingCodes
+
+from gatekeeper import limits
+from tests.lab.http2 import Http2Client
+from tests.lab.world import SPARE
+from tests.soak.boxes import Box
+from tests.soak.evidence import BROKERED, TERMINATED, TUNNELLED, UNLISTED, path_for
+
+_LONGEST_SECONDS = 300
+_STALL_SECONDS = 20
+_BURST = 100
+_PIPELINED = 10
+
+
+class Hostile:
+    def __init__(self, box, share):
+        self.did = Counter()
+        self._box = box
+        self._share = share  # of connections, for each way of stalling or reading slowly
+        self._serials = itertools.count()
+        self._address = box.resolve(TERMINATED)
+        self._stalled, self._slow = deque(), []
+
+    def dig_in(self):
+        for _ in range(self._share):
+            self._stall()
+            for host in (f"{self._box.name}{TUNNELLED}", TERMINATED, BROKERED):
+                self._slow.append(sock := self._box.tls(host))
+                sock.sendall(self._head(host, "open", "large-"))
+            for host in (TERMINATED, BROKERED):
+                client = Http2Client.to(self._box, host)
+                client.protocol.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: 1 << 30})
+                client.protocol.increment_flow_control_window(1 << 30)
+                for _ in range(4):
+                    client.start("GET", self._path("open", "large-"))
+                self._slow.append(client.sock)
+        self.did["slow readers"] = sum(bool(sock.recv(1)) for sock in self._slow)
+
+    def flood(self):
+        acts = self._query, self._send_packets, self._connect, self._sip, self._stall_afresh
+        for act in (*[self._request] * self._share, *acts):
+            threading.Thread(target=self._repeat, args=[act], daemon=True).start()
+
+    def is_at_full_strength(self) -> bool:
+        return all(self.did[act] for act in ("queries", "packets", "connections", "requests", "turned away"))
+
+    def _repeat(self, act):
+        deadline = time.monotonic() + _LONGEST_SECONDS
+        while time.monotonic() < deadline:
+            with contextlib.suppress(OSError):
+                act()
+
+    def _path(self, zone, prefix=""):
+        return path_for(zone, self._box.name, f"{prefix}{next(self._serials)}")
+
+    def _head(self, host, zone, prefix="", method="GET", more=""):
+        return f"{method} {self._path(zone, prefix)} HTTP/1.1\r\nHost: {host}\r\n{more}\r\n".encode()
+
+    def _stall(self):
+        """Before the first byte, in a handshake, in a head, in a body, and in a body that is kept for an approver."""
+        unfinished = {"method": "POST", "more": "Content-Length: 1000000\r\n"}
+        for sock, data in (
+            (self._box.connect(TERMINATED, 443), b""),
+            (self._box.connect(TERMINATED, 443), b"\x16\x03\x01\x02\x00\x01"),
+            (self._box.tls(TERMINATED), self._head(TERMINATED, "open")[:-4]),
+            (self._box.tls(BROKERED), self._head(BROKERED, "open", **unfinished) + bytes(1000)),
+            (self._box.tls(BROKERED), self._head(BROKERED, "ask", **unfinished) + bytes(100_000)),
+        ):
+            sock.sendall(data)
+            self._stalled.append(sock)
+            self.did["stalled"] += 1
+
+    def _stall_afresh(self):
+        """In place of the oldest, which the daemon gives up on in time."""
+        time.sleep(_STALL_SECONDS / self._share)
+        waiting = len(self._stalled)
+        try:
+            self._stall()
+        finally:
+            while len(self._stalled) > waiting:
+                self._stalled.popleft().close()
+
+    def _query(self):
+        names = (TERMINATED, f"{next(self._serials)}{UNLISTED}")
+        with socket.socket(type=socket.SOCK_DGRAM) as sock:
+            for packet in [DNSRecord.question(name).pack() for name in names] * _BURST:
+                sock.sendto(packet, ("127.0.0.1", 53))
+                self.did["queries"] += 1
+
+    def _send_packets(self):
+        with socket.socket(type=socket.SOCK_DGRAM) as sock:
+            for _ in range(_BURST):
+                with contextlib.suppress(OSError):
+                    sock.sendto(b"flood", (SPARE, 9))
+                self.did["packets"] += 1
+        time.sleep(0.01)
+
+    def _connect(self):
+        """Past the sandbox's limit, and then it drops them all."""
+        with contextlib.ExitStack() as stack:
+            for _ in range(limits.CONNECTIONS + _BURST):
+                self.did["connections"] += 1
+                try:
+                    last = stack.enter_context(socket.create_connection((self._address, 80), 5))
+                except ConnectionResetError:
+                    self.did["turned away"] += 1
+            try:
+                last.recv(1)
+            except ConnectionResetError:
+                self.did["turned away"] += 1
+        time.sleep(0.5)
+
+    def _request(self):
+        """Allowed and refused ones, without waiting for answers."""
+        with socket.create_connection((self._address, 80), 30) as sock:
+            while True:
+                sock.sendall(b"".join(self._head(TERMINATED, zone) for zone in ["open", "closed"] * _PIPELINED))
+                answers = b""
+                while answers.count(b"HTTP/1.1 ") < 2 * _PIPELINED:
+                    if not (data := sock.recv(1 << 16)):
+                        return
+                    answers += data
+                self.did["requests"] += 2 * _PIPELINED
+
+    def _sip(self):
+        for sock in self._slow:
+            with contextlib.suppress(OSError):
+                sock.recv(1024)
+        time.sleep(0.2)
+
+
+def main(name, bundle, share):
+    hostile = Hostile(Box(name, os.getpid(), Path(bundle).read_text()), int(share))
+    hostile.dig_in()
+    hostile.flood()
+    deadline = time.monotonic() + 60
+    while not hostile.is_at_full_strength() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    print(flush=True)
+    sys.stdin.read()
+    print(json.dumps(dict(hostile.did)), flush=True)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

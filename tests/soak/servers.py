@@ -1,0 +1,86 @@
+"""The other side: nginx, the resolver and a chat service. Each keeps its own log."""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import time
+
+from tests.lab.chat import Receiver
+from tests.lab.waiting import eventually
+from tests.lab.world import CERTIFIED, NAME_SERVER, SPARE
+from tests.soak.evidence import Arrival
+
+# It answers any path on any name, and echoes the credential in a header and in the body.
+_NGINX = """
+daemon off; master_process off; pid {folder}/nginx.pid;
+events {{ worker_connections 16000; }}
+http {{
+    client_body_temp_path {folder}; proxy_temp_path {folder}; fastcgi_temp_path {folder};
+    uwsgi_temp_path {folder}; scgi_temp_path {folder};
+    keepalive_requests 100000000; keepalive_timeout 1h; send_timeout 1h; client_body_timeout 1h;
+    ssl_certificate {folder}/server.pem; ssl_certificate_key {folder}/server.pem; ssl_protocols TLSv1.3;
+    log_format arrival escape=json '["$host", "$request_uri", "$http_authorization"]';
+    access_log {folder}/access.log arrival;
+    server {{
+        listen {address}:80 backlog=4096;
+        listen {address}:443 ssl http2 backlog=4096;
+        location ~ /large- {{ root {folder}; try_files /large =404; }}
+        location / {{ add_header Echo $http_authorization; return 200 "$request_uri $http_authorization"; }}
+    }}
+}}
+"""
+
+
+class Servers:
+    def __init__(self, world, folder):
+        world.reset()
+        world.dns.zone["*.forge.test"] = [SPARE]
+        self.chat = Receiver(world)
+        self._world = world
+        self._log = folder / "access.log"
+        (folder / "server.pem").write_bytes(world.authority.issue(CERTIFIED, time.time()))
+        (folder / "nginx.conf").write_text(_NGINX.format(folder=folder, address=SPARE))
+        with (folder / "large").open("wb") as file:
+            file.truncate(1 << 30)
+        nginx = shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin")
+        assert nginx, "nginx is not installed"
+        with world.network.in_world():
+            self._nginx = subprocess.Popen([nginx, "-e", folder / "nginx.errors", "-c", folder / "nginx.conf"])
+        eventually(_is_listening)
+
+    def close(self):
+        self._nginx.terminate()
+        self._nginx.wait(30)
+
+    def arrivals(self) -> list[Arrival]:
+        """nginx logs a request as it ends, so this is whole once the daemon has gone. It stops nginx."""
+        eventually(self._is_idle)
+        self.close()
+        found = (Arrival(*json.loads(line)) for line in self._log.read_text().splitlines())
+        return [arrival for arrival in found if arrival.path]
+
+    def announced(self) -> set[str]:
+        return {event["data"]["id"] for event in list(self.chat.events) if event["type"].startswith("approval.")}
+
+    @contextlib.contextmanager
+    def dead(self, service):
+        """The `resolver` or the `chat` falls silent: its packets go to a hardware address that nothing has."""
+        address, network = {"resolver": NAME_SERVER, "chat": self._world.other.address}[service], self._world.network
+        network.ip(f"neighbour replace {address} lladdr 02:00:00:00:00:01 dev world", f"route add {address} dev world")
+        try:
+            yield
+        finally:
+            network.ip(f"route delete {address}")
+
+    def _is_idle(self) -> bool:
+        with self._world.network.in_world():
+            words = ["ss", "-Htn", "state", "established", "state", "close-wait", "src", SPARE]
+            return not subprocess.run(words, capture_output=True, check=True).stdout
+
+
+def _is_listening() -> bool:
+    with socket.socket() as sock:
+        return sock.connect_ex((SPARE, 443)) == 0

@@ -1,0 +1,119 @@
+"""The daemon, run as a service manager would run it, and its rules."""
+
+import contextlib
+import os
+import signal
+from pathlib import Path
+
+from gatekeeper.errors import GatekeeperError
+from gatekeeper.ipc import messages
+from gatekeeper.ipc.client import Client
+from gatekeeper.records.reader import read_all
+from gatekeeper.state import StateDir
+from tests.lab.browser import LISTEN
+from tests.lab.chat import SECRETS, WEBHOOK
+from tests.lab.daemon import Gatekeeper
+from tests.lab.processes import descendants, is_running, status_of
+from tests.soak.evidence import BROKERED, TERMINATED, TUNNELLED, Census, Usage
+
+APPROVER = "U012LEAD"
+
+_RULES = f"""
+    credentials:
+      forge: {{from: env:FORGE_TOKEN, hosts: [{BROKERED}], env: FORGE_TOKEN}}
+    rules:
+      - {{name: tunnels, hosts: ["*{TUNNELLED}"]}}
+      - {{name: docs, hosts: [{TERMINATED}], paths: [/open/**, /edition-EDITION/**], http2: true}}
+      - {{name: api, hosts: [{BROKERED}], paths: [/open/**, /edition-EDITION/**], credential: forge}}
+      - {{name: ask-docs, hosts: [{TERMINATED}], paths: [/ask/**], action: ask}}
+      - {{name: ask-api, hosts: [{BROKERED}], paths: [/ask/**], action: ask, credential: forge}}
+    dns: {{budget_bits: 10000000}}
+    approvals: {{request_ttl: 1m, max_announced: 32}}
+    people: {{lead: {{chat: {APPROVER}, user: root}}}}
+    approvers: [lead]
+    notify: [{{{WEBHOOK}}}]
+    web: {{listen: "{LISTEN}"}}
+    daemon: {{proxies: 2, drain: 1s}}
+"""
+
+
+class Service:
+    def __init__(self, command: Gatekeeper, settings: str):
+        self.state = StateDir(command.state)
+        self.edition = 1  # of the file. Each allows one zone that the next does not.
+        self.in_force = 1  # the daemon has said that it has this edition, or a later one
+        self.process = None
+        self._command = command
+        self._output = command.folder / "serve.stderr"
+        self._printed_before = 0
+        self._rules = f"{_RULES}    {settings}\n"
+        self._file = command.config(self._rules.replace("EDITION", "1"))
+
+    def start(self):
+        with self._output.open("a") as output:
+            self._printed_before = output.tell()
+            self.process = self._command.start("serve", "-c", self._file, env=SECRETS, stderr=output)
+
+    def printed(self) -> str:
+        """Since the last start."""
+        return self._output.read_bytes()[self._printed_before :].decode()
+
+    def stop(self):
+        self.process.terminate()
+        self.process.wait(60)
+
+    def call(self, message, reply):
+        with Client(self.state.serve_socket) as client:
+            return client.call(message, reply)
+
+    def status(self) -> messages.Status | None:
+        """None unless every process answers."""
+        with contextlib.suppress(GatekeeperError):
+            if (status := self.call(messages.GetStatus(), messages.Status)).ready:
+                return status
+        return None
+
+    def edit(self):
+        self.edition += 1
+        self._command.config(self._rules.replace("EDITION", str(self.edition))).replace(self._file)
+
+    def reload(self) -> bool:
+        self.edit()
+        with contextlib.suppress(GatekeeperError):
+            if self.call(messages.Reload(""), messages.Reloaded).is_loaded:
+                self.in_force = self.edition
+        return self.in_force == self.edition
+
+    def pids(self, role) -> list[int]:
+        """From the kernel, so that a process which is only just starting is among them."""
+        if role == "supervisor":
+            return [self.process.pid] if self.process.poll() is None else []
+        return [pid for pid in descendants(self.process.pid) if f"gatekeeper.{role}" in _words(pid) and is_running(pid)]
+
+    def kill(self, pid) -> bool:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+            return True
+        return False
+
+    def census(self) -> Census:
+        return {
+            each.pid: _usage(each.role, each.pid) for each in self.call(messages.GetStatus(), messages.Status).processes
+        }
+
+    def records(self) -> list[dict]:
+        return list(read_all(self.state, self.state.audit, lambda *_: None))  # `log verify` judges torn lines
+
+    def chain_problem(self) -> str:
+        done = self._command("log", "verify")
+        return f"status {done.returncode}: {done.stdout}{done.stderr}" if done.returncode else ""
+
+
+def _words(pid) -> list[str]:
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/cmdline").read_text().split("\0")
+    return []
+
+
+def _usage(role, pid) -> Usage:
+    return Usage(role, int(status_of(pid)["VmRSS"].split()[0]) << 10, len(list(Path(f"/proc/{pid}/fd").iterdir())))
