@@ -21,6 +21,7 @@ from gatekeeper.ipc.wire import CallFailed, Message
 from gatekeeper.linux.files import sealed_file
 
 _log = logging.getLogger(__name__)
+_DATABASE_RETRY_SECONDS = 5.0
 _PACE_SECONDS = 1.0  # what chat services allow for one channel
 _LONGEST_BACKOFF_SECONDS = 300.0
 _LONGEST_RETRY_AFTER_SECONDS = 3600.0
@@ -39,6 +40,7 @@ class Courier:
         self._paused_until = 0.0
         self._next_turn = 0.0
         self._hurried = asyncio.Event()
+        self._unsettled: tuple[Notice, messages.Delivery] | None = None
 
     async def run(self) -> None:
         queued = self._outbox.queued[self._channel]
@@ -48,7 +50,9 @@ class Courier:
                 pause = await self._deliver_next()
             except GatekeeperError as error:
                 _log.error("channel '%s': %s", self._spec.title, error)
-                pause = 5.0
+                self.idle.set()
+                await asyncio.sleep(_DATABASE_RETRY_SECONDS)
+                continue
             if pause is None or pause > 0:
                 self.idle.set()
                 with suppress(TimeoutError):
@@ -62,6 +66,8 @@ class Courier:
 
     async def _deliver_next(self) -> float | None:
         """How long to wait; None if the outbox is empty."""
+        if self._unsettled is not None:  # or a full disk would have one message posted again and again
+            await self._settle(*self._unsettled)
         if self._spec.is_for_people and (wait := self._next_turn - time.monotonic()) > 0:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._hurried.wait(), wait)
@@ -71,17 +77,20 @@ class Courier:
                 return None
             if (wait := max(notice.due, self._paused_until) - time.time()) > 0:
                 return wait
-            key = notice.approval, notice.channel
             message = await self._message(database, notice)
             if message is None:
                 await database.execute("DELETE FROM outbox WHERE serial = ?", [notice.serial])
                 return 0
-        outcome = await self._send(message)
+        self._unsettled = notice, await self._send(message)
+        await self._settle(*self._unsettled)
+        return 0
+
+    async def _settle(self, notice: Notice, outcome: messages.Delivery) -> None:
         async with self._store.transaction() as database:
             if outcome.problem is None:
                 await database.execute("DELETE FROM outbox WHERE serial = ?", [notice.serial])
                 statement = "UPDATE posts SET handle = ? WHERE approval = ? AND channel = ?"
-                await database.execute(statement, (outcome.handle, *key))
+                await database.execute(statement, (outcome.handle, notice.approval, notice.channel))
             else:
                 due = time.time() + self._back_off(notice, outcome)
                 await database.execute(
@@ -93,8 +102,7 @@ class Courier:
                     await database.execute(statement, (due, notice.channel, notice.daemon))
         if outcome.problem is None:
             self._failures = 0
-        self._next_turn = time.monotonic() + _PACE_SECONDS
-        return 0
+        self._unsettled, self._next_turn = None, time.monotonic() + _PACE_SECONDS
 
     async def _message(self, database: aiosqlite.Connection, notice: Notice) -> Message | None:
         """None if it is not to be sent after all."""

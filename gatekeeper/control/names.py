@@ -19,6 +19,7 @@ class Names:
         self._budget = Bucket(dns.budget_bits, dns.refill_bits_per_hour / 3600, 0)
         self._addresses: dict[str, str] = {}
         self._names: dict[str, str] = {}
+        self._unsaved: dict[str, tuple[str, int, float]] = {}
         self._next = 1
 
     async def restore(self) -> None:
@@ -42,8 +43,16 @@ class Names:
 
     async def admit(self, name: str) -> str:
         """A name's address. It is charged the first time only. Raises Refused."""
-        if address := self._addresses.get(name):
-            return address
+        if name not in self._addresses:
+            self._allocate(name)
+        if row := self._unsaved.get(name):  # or the next control process would give its address to another name
+            async with self._store.transaction() as database:
+                statement = "INSERT OR REPLACE INTO names VALUES (?, ?, ?, ?, ?)"
+                await database.execute(statement, (self._judge.sandbox.id, name, *row))
+            self._unsaved.pop(name, None)
+        return self._addresses[name]
+
+    def _allocate(self, name: str) -> None:
         cost, now = 0 if name == INTERNAL_NAME else self._judge.price_name(name), time.time()
         address = self._free_address()
         if not self._budget.take(cost, now):
@@ -54,10 +63,7 @@ class Names:
                 )
             )
         self._addresses[name], self._names[address] = address, name
-        async with self._store.transaction() as database:
-            row = self._judge.sandbox.id, name, address, cost, now
-            await database.execute("INSERT OR REPLACE INTO names VALUES (?, ?, ?, ?, ?)", row)
-        return address
+        self._unsaved[name] = address, cost, now
 
     def _free_address(self) -> str:
         while self._next < self._pool.num_addresses - 1:

@@ -5,6 +5,7 @@ import fcntl
 import os
 import socket
 import struct
+from collections.abc import Callable
 from pathlib import Path
 
 from gatekeeper import limits
@@ -15,6 +16,7 @@ from gatekeeper.linux import namespaces, netlink, nftables, ownership
 from gatekeeper.linux.files import Descriptor
 from gatekeeper.policy.judge import Judge
 from gatekeeper.supervisor.forking import KEPT, in_child
+from gatekeeper.supervisor.leftovers import once_free
 from gatekeeper.supervisor.ruleset import LISTENER_PORT, LOG_GROUP, render
 
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
@@ -29,15 +31,29 @@ class _Wired(Message, frozen=True):
     cookie: int
 
 
-async def attach(
-    namespace: Descriptor, judge: Judge, owner: int | None = None, cookie: int | None = None
-) -> tuple[Listeners, int]:
-    """Gives the listeners and the namespace's cookie. With an `owner` or a `cookie`, any other namespace is refused.
+class _Rewired(Message, frozen=True):
+    listeners: Listeners | None
 
-    The work is done in a child, since entering a user namespace cannot be undone.
-    """
 
-    def work() -> _Wired:
+async def attach(namespace: Descriptor, judge: Judge, owner: int | None) -> tuple[Listeners, int]:
+    """Gives the listeners and the namespace's cookie. With an `owner`, anyone else's namespace is refused."""
+    wired = await _inside(namespace, owner, lambda: _Wired(_wire(judge), namespaces.network_cookie()), _Wired)
+    return wired.listeners, wired.cookie
+
+
+async def attach_again(namespace: Descriptor, judge: Judge, cookie: int, free_by: float) -> Listeners | None:
+    """None if this is another namespace, which has only been given the old one's number."""
+
+    def work() -> _Rewired:
+        return _Rewired(once_free(lambda: _wire(judge), free_by) if namespaces.network_cookie() == cookie else None)
+
+    return (await _inside(namespace, None, work, _Rewired)).listeners
+
+
+async def _inside[R: Message](namespace: Descriptor, owner: int | None, work: Callable[[], R], reply: type[R]) -> R:
+    """The work is done in a child, since entering a user namespace cannot be undone."""
+
+    def enter_and_work() -> R:
         if not ownership.is_network(KEPT):
             raise GatekeeperError("that is not a network namespace")
         if os.path.samestat(os.fstat(KEPT), Path("/proc/self/ns/net").stat()):
@@ -45,15 +61,12 @@ async def attach(
         if owner is not None and ownership.creator_of(KEPT) != owner:
             raise GatekeeperError("that namespace is not in a user namespace of the caller's")
         namespaces.enter_network(KEPT)
-        if cookie not in (None, found := namespaces.network_cookie()):
-            raise GatekeeperError("it is no longer the same namespace")
-        return _Wired(_wire(judge), found)
+        return work()
 
     try:
-        wired = await in_child(work, _Wired, limits.CALL_SECONDS, namespace)
+        return await in_child(enter_and_work, reply, limits.CALL_SECONDS, namespace)
     except GatekeeperError as error:
         raise GatekeeperError(f"cannot set up the sandbox's network: {error}") from None
-    return wired.listeners, wired.cookie
 
 
 async def reload_ruleset(namespace: Descriptor, ruleset: str) -> None:

@@ -22,7 +22,7 @@ from gatekeeper.linux.files import Descriptor
 from gatekeeper.records.journal import Journal
 from gatekeeper.records.shelf import Shelf
 from gatekeeper.state import StateDir, new_daemon_id
-from gatekeeper.supervisor import authorities, storage, systemd
+from gatekeeper.supervisor import authorities, leftovers, storage, systemd
 from gatekeeper.supervisor.children import say
 from gatekeeper.supervisor.edition import Edition
 from gatekeeper.supervisor.reloading import Changeover
@@ -72,10 +72,11 @@ class Supervisor:
 
         storage.prepare(state)
         self._lock = None if private else storage.lock_for_serving(state)
+        self._free_by = 0 if private else leftovers.gone_by(state)
         self._edition = Edition(config, config_file, state, is_serving=not private)
-        self._web = storage.listen_on(config.web.listen, "web.listen") if config.web else None
+        self._web = storage.listen_on(config.web.listen, "web.listen", self._free_by) if config.web else None
         wants_metrics = None if private else config.daemon.metrics
-        self._metrics = storage.listen_on(wants_metrics, "daemon.metrics") if wants_metrics else None
+        self._metrics = storage.listen_on(wants_metrics, "daemon.metrics", self._free_by) if wants_metrics else None
         self._shelf = Shelf(state, self._id)
         self._journal = Journal(
             self._shelf.pen(), self._shelf.open_files, socket.gethostname(), self._edition.policy.digest
@@ -164,7 +165,7 @@ class Supervisor:
             raise self._fatal
 
     async def _start(self) -> None:
-        await self._sandboxes.resume()
+        await self._sandboxes.resume(self._free_by)
         self._publish()
         seats = [_CONTROL, Seat("broker"), *(Seat("proxy", number) for number in range(self._proxies))]
         async with self._workers.wiring:

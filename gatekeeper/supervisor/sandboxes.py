@@ -22,7 +22,7 @@ from gatekeeper.policy.model import Identity
 from gatekeeper.records.journal import Journal, RecordNotWritten
 from gatekeeper.records.recorder import Recorder
 from gatekeeper.supervisor import launches
-from gatekeeper.supervisor.attach import attach, reload_ruleset
+from gatekeeper.supervisor.attach import attach, attach_again, reload_ruleset
 from gatekeeper.supervisor.authorities import Authority
 from gatekeeper.supervisor.children import Child, say
 from gatekeeper.supervisor.edition import Edition
@@ -134,7 +134,7 @@ class Sandboxes:
         await self._admit(entry, message.namespace, message.process, listeners, judge)
         return messages.Attached(identity.id)
 
-    async def resume(self) -> None:
+    async def resume(self, free_by: float) -> None:
         """Give the sandboxes that outlived the last daemon their network back."""
         for entry in self._roster.entries() if self._roster else ():
             if (found := locate(entry)) is None:
@@ -142,9 +142,12 @@ class Sandboxes:
                 continue
             judge = Judge(self._edition().policy, entry.sandbox)
             try:
-                listeners, _ = await attach(found[0], judge, cookie=entry.cookie)
+                listeners = await attach_again(found[0], judge, entry.cookie, free_by)
             except GatekeeperError as error:
                 say(f"sandbox {entry.sandbox.id} stays without a network: {error}")
+                continue
+            if listeners is None:
+                self._ended(entry.sandbox, None)
             else:
                 self._note(entry.sandbox, "resume")
                 await self._admit(entry, *found, listeners, judge)

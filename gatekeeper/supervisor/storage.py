@@ -6,6 +6,7 @@ import secrets
 import socket
 import stat
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from gatekeeper import limits
@@ -16,6 +17,7 @@ from gatekeeper.linux.files import Descriptor, short_path
 from gatekeeper.policy import grants
 from gatekeeper.policy.names import split_authority
 from gatekeeper.state import StateDir, create_once
+from gatekeeper.supervisor.leftovers import once_free
 
 
 def prepare(state: StateDir) -> None:
@@ -57,11 +59,12 @@ def listen(path: Path) -> Descriptor:
     return Descriptor(listener.detach())
 
 
-def listen_on(address: str, key: str) -> Descriptor:
+def listen_on(address: str, key: str, deadline: float = 0) -> Descriptor:
     host, port = split_authority(address)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    create = partial(socket.create_server, (host, port), family=family, backlog=limits.WEB_CONNECTIONS)
     try:
-        return Descriptor(socket.create_server((host, port), family=family, backlog=limits.WEB_CONNECTIONS).detach())
+        return Descriptor(once_free(create, deadline).detach())
     except OSError as error:
         raise GatekeeperError(f"{key}: cannot listen on {address}: {os.strerror(error.errno or 0)}") from None
 

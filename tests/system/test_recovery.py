@@ -1,0 +1,119 @@
+"""Getting over a kill or a full disk with nothing lost or repeated."""
+
+import contextlib
+import os
+import signal
+import socket
+import threading
+
+import pytest
+
+from tests.lab.approvals import held
+from tests.lab.browser import LISTEN, Visitor
+from tests.lab.chat import SECRETS, WEBHOOK, Receiver
+from tests.lab.disk import filled, small_disk
+from tests.lab.processes import is_running
+from tests.lab.waiting import eventually
+
+CONFIG = f"""
+    rules:
+      - {{name: docs, hosts: ["*.cdn.forge.test"]}}
+      - {{name: deploys, hosts: [api.forge.test], action: ask}}
+    notify: [{{{WEBHOOK}, severities: []}}]
+    web: {{listen: "{LISTEN}"}}
+    daemon: {{proxies: 1}}
+"""
+URL = "https://a.cdn.forge.test/"
+
+
+@pytest.fixture
+def disk(gatekeeper):
+    with small_disk(gatekeeper.state, "4m"):
+        yield gatekeeper.state
+
+
+def kill(*pids):
+    for pid in pids:
+        os.kill(pid, signal.SIGKILL)
+    eventually(lambda: not any(map(is_running, pids)))
+
+
+def replace_control(daemon):
+    kill(old := daemon.pids()["control"])
+    eventually(lambda: (done := daemon.command("status")).returncode == 0 and f" {old} " not in done.stdout, 60)
+
+
+def test_workers_that_are_stuck_die_with_the_supervisor(serve):
+    daemon = serve(CONFIG, env=SECRETS)
+    box, pids = daemon.sandbox(), daemon.pids()
+    supervisor = pids.pop("supervisor")
+    for pid in pids.values():
+        os.kill(pid, signal.SIGSTOP)
+    kill(supervisor)
+    try:
+        eventually(lambda: not any(map(is_running, pids.values())))
+    finally:
+        kill(*filter(is_running, pids.values()))
+    serve(CONFIG, env=SECRETS)
+    assert box.get(URL).status == 200
+
+
+@pytest.mark.parametrize("place", ["host", "sandbox"])
+def test_the_next_daemon_waits_for_ports_that_are_not_yet_free(serve, place):
+    daemon = serve(CONFIG, env=SECRETS)
+    box, pids = daemon.sandbox(), daemon.pids().values()
+    daemon.process.kill()
+    eventually(lambda: not any(map(is_running, pids)))
+    with box.entered() if place == "sandbox" else contextlib.nullcontext():
+        lingering = socket.create_server(("127.0.0.1", 53 if place == "sandbox" else int(LISTEN.partition(":")[2])))
+    threading.Timer(3, lingering.close).start()
+    serve(CONFIG, env=SECRETS)
+    assert (box.get(URL).status, Visitor().get("/").status) == (200, 404)
+
+
+def test_a_sandbox_whose_namespace_number_was_given_to_another_has_ended(serve):
+    daemon = serve(CONFIG, env=SECRETS)
+    box, other = daemon.sandbox("--principal", "gone"), daemon.sandbox()
+    daemon.stop()
+    [start] = daemon.records(kind="start", principal="gone")
+    entry = daemon.state / f"sandboxes/{start['sandbox']}.json"
+    entry.write_text(entry.read_text().replace('"cookie":', '"cookie":1'))
+    daemon = serve(CONFIG, env=SECRETS)
+    assert ([end["sandbox"] for end in daemon.records(kind="end")], entry.exists()) == ([start["sandbox"]], False)
+    assert (box.curl(URL).status != 0, other.curl(URL).status) == (True, 0)
+
+
+def test_an_address_that_could_not_be_noted_is_not_given_to_two_names(disk, serve):
+    daemon = serve(CONFIG, env=SECRETS)
+    box = daemon.sandbox()
+    with filled(disk):
+        assert [box.resolve("a.cdn.forge.test") for _ in range(2)] == [None, None]
+    first = box.resolve("a.cdn.forge.test")
+    replace_control(daemon)
+    assert box.resolve("b.cdn.forge.test") not in (first, None)
+    assert box.get(URL).status == 200
+
+
+def test_a_full_disk_does_not_have_a_message_posted_twice(disk, serve, world):
+    hook, is_full = Receiver(world), threading.Event()
+    receive = world.other.routes["/hook"]
+    world.other.routes["/hook"] = lambda request: (is_full.wait(10), receive(request))
+    daemon = serve(CONFIG, env=SECRETS)
+    approval = held(daemon.sandbox().get("https://api.forge.test/"))
+    eventually(lambda: world.other.requests)
+    with filled(disk):
+        is_full.set()
+        eventually(lambda: daemon.errors.read_text().count("channel 'webhook': gatekeeper's database") >= 2)
+    daemon.approve(approval)
+    eventually(lambda: "approved" in hook.types(approval))
+    assert hook.types(approval) == ["pending", "approved"]
+
+
+def test_control_can_be_replaced_while_the_disk_is_full(disk, serve):
+    daemon = serve(CONFIG, env=SECRETS)
+    box = daemon.sandbox()
+    approval = held(box.get("https://api.forge.test/"))
+    with filled(disk):
+        replace_control(daemon)
+    daemon.approve(approval)
+    assert box.get("https://api.forge.test/").status == 200
