@@ -4,7 +4,8 @@ import asyncio
 import errno
 import logging
 import socket
-from collections.abc import Callable, Coroutine
+import types
+from collections.abc import Callable, Coroutine, Generator
 from typing import Any
 
 _log = logging.getLogger(__name__)
@@ -46,6 +47,12 @@ class Tasks:
         self._running.discard(task)
         if not task.cancelled() and (error := task.exception()):
             _log.error("a task failed", exc_info=error)
+
+
+@types.coroutine
+def next_turn() -> Generator[None]:
+    """Let every other task that is ready run first. It is `asyncio.sleep(0)` at a third of the cost."""
+    yield
 
 
 async def until_readable(descriptor: int) -> None:

@@ -10,7 +10,6 @@ from gatekeeper.broker.frames import FrameScrubber
 from gatekeeper.broker.scrubber import Scrubber
 from gatekeeper.ipc.wire import UpstreamFailed
 from gatekeeper.lanes.exchange import Body, Response
-from gatekeeper.lanes.http1.heads import field_lines
 from gatekeeper.policy.model import Headers
 
 _INFLATABLE = ([b"gzip"], [b"x-gzip"], [b"deflate"])
@@ -23,10 +22,15 @@ _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
 
 def screen(scrubber: Scrubber, response: Response, body: Body) -> tuple[Response, Body]:
+    lowered = response.lines.lower()
+    is_usual = not (b"content-encoding" in lowered or b"/grpc" in lowered or b"/connect+" in lowered)
+    if is_usual and response.status != 101 and not scrubber.finds(response.reason + response.lines):
+        return response, _Scrubbed(body, scrubber, scrubber)
+
     headers = _scrub_fields(scrubber, response.headers)
     reason = scrubber.whole(response.reason)
     if response.status == 101:
-        return Response(101, reason, headers), _Scrubbed(body, scrubber, FrameScrubber(scrubber))
+        return Response.of(101, reason, headers), _Scrubbed(body, scrubber, FrameScrubber(scrubber))
     listed = (value for name, value in response.headers if name.lower() == b"content-encoding")
     codings = [
         c for value in listed for part in value.lower().split(b",") if (c := part.strip()) not in (b"", b"identity")
@@ -39,14 +43,11 @@ def screen(scrubber: Scrubber, response: Response, body: Body) -> tuple[Response
     kinds = (value for name, value in response.headers if name.lower() == b"content-type")
     if response.status == 200 and not body.done and any(map(_ENVELOPED.fullmatch, kinds)):
         headers = [field for field in headers if field[0].lower() != b"content-length"]
-        return Response(200, reason, headers), _Messages(body, scrubber)
-    return Response(response.status, reason, headers), _Scrubbed(body, scrubber, scrubber)
+        return Response.of(200, reason, headers), _Messages(body, scrubber)
+    return Response.of(response.status, reason, headers), _Scrubbed(body, scrubber, scrubber)
 
 
 def _scrub_fields(scrubber: Scrubber, fields: Headers) -> Headers:
-    lines = field_lines(fields)
-    if scrubber.whole(lines) is lines:
-        return fields
     return [(scrubber.whole(name), scrubber.whole(value)) for name, value in fields]
 
 

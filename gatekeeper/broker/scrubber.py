@@ -46,6 +46,9 @@ class Scrubber:
         self._on_found = on_found
         self._held = b""
 
+    def finds(self, data: bytes) -> bool:
+        return any(map(data.__contains__, self._secrets))
+
     def whole(self, data: bytes) -> bytes:
         """Scrub a complete value, such as a header."""
         for secret in self._secrets:

@@ -7,6 +7,8 @@ from msgspec import Struct
 from gatekeeper.ipc.wire import UpstreamFailed
 from gatekeeper.policy.model import Headers, Request, Scheme
 
+NO_TRAILERS: Headers = []  # shared, and so never added to
+
 
 class NotTaken(UpstreamFailed):
     """The server said that it did not act on the request, so any method may be sent again (RFC 9113, 8.7)."""
@@ -20,7 +22,7 @@ class Origin(Struct, frozen=True):
     port: int
 
 
-class RequestHead(Struct):
+class RequestHead(Struct, gc=False):
     """As the client sent it, less the hop-by-hop headers. Its claims have not been checked."""
 
     method: str
@@ -32,10 +34,25 @@ class RequestHead(Struct):
     grants: tuple[str, ...] = ()
 
 
-class Response(Struct):
+class Response(Struct, frozen=True, gc=False):
+    """`lines` are its headers as HTTP/1.1 writes them. Most responses are passed on without taking them apart."""
+
     status: int
     reason: bytes
-    headers: Headers
+    lines: bytes = b""
+
+    @staticmethod
+    def of(status: int, reason: bytes, headers: Headers) -> "Response":
+        return Response(status, reason, field_lines(headers))
+
+    @property
+    def headers(self) -> Headers:
+        fields = [line.partition(b":") for line in self.lines.split(b"\r\n")[:-1]]
+        return [(name, value.strip(b" \t")) for name, _, value in fields]
+
+
+def field_lines(headers: Headers) -> bytes:
+    return b"\r\n".join(map(b": ".join, headers)) + b"\r\n" if headers else b""
 
 
 class Body(Protocol):
@@ -55,7 +72,8 @@ class Body(Protocol):
 class Sink(Protocol):
     def write(self, data: bytes) -> None: ...
 
-    def end(self, trailers: Headers) -> None: ...
+    def end(self, trailers: Headers) -> bool:
+        """True if all that was written is on its way, so that no `flush` is needed."""
 
     async def flush(self) -> None:
         """Send what was written, and wait while the receiver is too far behind."""
@@ -105,12 +123,11 @@ class Call(Protocol):
 class WholeBody:
     """A body that is already in memory."""
 
-    done = False
+    trailers = NO_TRAILERS
 
     def __init__(self, data: bytes = b"", *, sized: bool = True) -> None:
         self.sized = sized
         self.done = sized and not data
-        self.trailers: Headers = []
         self._data = data
 
     def take(self) -> bytes:
@@ -119,3 +136,6 @@ class WholeBody:
 
     async def wait(self) -> None:
         return
+
+
+NO_BODY = WholeBody()

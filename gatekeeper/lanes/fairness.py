@@ -31,5 +31,5 @@ class Pace:
     def delay(self, per_second: float, count: int = 1) -> float:
         """Count some, and say how long they must wait."""
         now = time.monotonic()
-        self._free_at = max(self._free_at, now - 1) + count / per_second
-        return max(0, self._free_at - now)
+        self._free_at = free_at = (self._free_at if self._free_at > now - 1 else now - 1) + count / per_second
+        return free_at - now if free_at > now else 0

@@ -6,7 +6,6 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from functools import partial
-from itertools import count
 
 from gatekeeper import limits
 from gatekeeper.errors import GatekeeperError
@@ -23,7 +22,7 @@ from gatekeeper.lanes.passages import Passages
 from gatekeeper.lanes.refusing import refusal_for
 from gatekeeper.lanes.replay import Replay
 from gatekeeper.lanes.stream import ClientFailed
-from gatekeeper.lanes.transfer import Screen, Transfer
+from gatekeeper.lanes.transfer import ABANDONED, Screen, Transfer
 from gatekeeper.lanes.upload import Upload
 from gatekeeper.lanes.upstreams import Route, Upstreams
 from gatekeeper.policy.content import BodyNeeded, Content
@@ -32,6 +31,7 @@ from gatekeeper.policy.model import Refused, Request, Verdict, refusal
 from gatekeeper.records.recorder import Crossing, Recorder
 
 _log = logging.getLogger(__name__)
+_ATTEMPTS = range(1, limits.SEND_ATTEMPTS + 1)
 _SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
 
 
@@ -59,53 +59,50 @@ class Relay(ABC):
 
     async def handle(self, exchange: Exchange, origin: Origin) -> None:
         """Whatever goes wrong, the client gets an answer or an abort, and the server nothing unjudged."""
-        crossing = Crossing.of_request(origin.host, origin.port, exchange.head.method, exchange.head.target)
-        crossing.scheme = origin.scheme
+        head = exchange.head
+        crossing = Crossing.of_request(origin.scheme, origin.host, origin.port, head.method, head.target)
         if delay := self.delay():
             await asyncio.sleep(delay)
         upload = Upload(exchange, self.upstreams.allowance.kept_bytes)
         self._in_progress += 1
         try:
-            reply = await self._attempt(exchange, origin, upload, crossing)
-        finally:
-            self._in_progress -= 1
-            self.passages.end(crossing)
-            upload.release()
-            self.recorder.finished(crossing)
-        if reply is not None:
-            await replies.send_reply(exchange, reply)
-
-    async def _attempt(
-        self, exchange: Exchange, origin: Origin, upload: Upload, crossing: Crossing
-    ) -> tuple[Response, bytes] | None:
-        """gatekeeper's own answer, if the server's was not passed on."""
-        try:
-            if self._in_progress > (most := max(limits.REQUESTS, self.judge.policy.config.limits.connections)):
-                raise Refused(refusal(f"the sandbox already has {most} requests in progress", "Send fewer at once."))
-            await self.dispatch(exchange, agreed_request(exchange.head, origin), upload, crossing)
+            if self._in_progress > limits.REQUESTS:
+                self._check_room()
+            await self.dispatch(exchange, agreed_request(head, origin), upload, crossing)
+            return
         except Refused as refused:
             self.passages.end(crossing)
             crossing.address = refused.address
             self.recorder.refused(crossing, refused.verdict)
             if crossing.record is not None:
                 crossing.error = refused.verdict.reason
-            return await refusal_for(exchange, upload, refused.verdict, crossing.approval)
-        except UpstreamFailed as error:
-            crossing.error = str(error)
-            self.recorder.failed(crossing)
-            return replies.failure_response(504 if error.timed_out else 502, crossing.error)
-        except ClientFailed as error:
+            reply = await refusal_for(exchange, upload, refused.verdict, crossing.approval)
+        except Exception as error:
+            reply = self._failed(error, crossing)
+        finally:
+            self._in_progress -= 1
+            self.passages.end(crossing)
+            upload.release()
+            self.recorder.finished(crossing)
+        await replies.send_reply(exchange, reply)
+
+    def _check_room(self) -> None:
+        if self._in_progress > (most := max(limits.REQUESTS, self.judge.policy.config.limits.connections)):
+            raise Refused(refusal(f"the sandbox already has {most} requests in progress", "Send fewer at once."))
+
+    def _failed(self, error: Exception, crossing: Crossing) -> tuple[Response, bytes]:
+        if isinstance(error, ClientFailed):
             crossing.error = f"the client failed: {error}"
             return replies.failure_response(408 if error.timed_out else 400, str(error))
-        except GatekeeperError as error:
-            crossing.error = str(error)
-            self.recorder.failed(crossing)
-            return replies.failure_response(503, crossing.error)
-        except Exception:
-            _log.exception("a request failed")
+        if not isinstance(error, UpstreamFailed | GatekeeperError):
+            _log.error("a request failed", exc_info=error)
             crossing.error = "gatekeeper failed internally"
             return replies.failure_response(500, crossing.error)
-        return None
+        crossing.error = str(error)
+        self.recorder.failed(crossing)
+        if isinstance(error, UpstreamFailed):
+            return replies.failure_response(504 if error.timed_out else 502, crossing.error)
+        return replies.failure_response(503, crossing.error)
 
     @abstractmethod
     async def dispatch(self, exchange: Exchange, request: Request, upload: Upload, crossing: Crossing) -> None: ...
@@ -148,7 +145,7 @@ class Relay(ABC):
             if await self.verdict_on(request, upload, crossing) != verdict:
                 raise Refused(refusal("the rules that apply changed while the request was held", "Send it again."))
             if meter := self.meter(request.host, request.port, verdict, crossing):
-                await meter.check(size_of(request))
+                await meter.check(size_of(request) + (0 if exchange.body.sized else len(upload.kept)))
             if prepare is not None:
                 await prepare()
 
@@ -178,25 +175,18 @@ class Relay(ABC):
         pass_trailers = not (asked or meter or site.reads_headers)
         forwarded = self.judge.is_forwarded(request, verdict)
         # A grant is spent by now, so an approved request does not risk a connection that has gone stale.
-        route = Route(
-            request, verdict, self.judge.policy.digest, http2=exchange.multiplexed, forwarded=forwarded, once=asked
-        )
+        # The rules are part of the key, since their `private` and `connect_to` chose the address.
+        key = request.scheme, request.host, request.port, verdict.credential, verdict.rules, self.judge.policy.digest
+        route = Route(request, verdict, exchange.multiplexed and not forwarded, forwarded, None if asked else key)
         # Only HTTP/2 can say that a request was not taken.
         replay = Replay(body, self.upstreams.allowance.replay_bytes) if route.http2 and not asked else None
         when_heard = replay.forget if replay else None
         call = self.upstreams.reuse(route, repeatable=repeatable)
         try:
-            for attempt in count(1):
+            for attempt in _ATTEMPTS:
                 call = await self._recorded_call(call, route, crossing)
-                transfer = Transfer(
-                    exchange,
-                    call,
-                    crossing,
-                    screen,
-                    pass_trailers=pass_trailers,
-                    when_heard=when_heard,
-                    metered=meter.metered if meter else None,
-                )
+                metered = meter.metered if meter else None
+                transfer = Transfer(exchange, call, crossing, pass_trailers, screen, when_heard, metered)
                 try:
                     await transfer.run(outgoing, replay or body, site.silence(verdict), invite_body=upload.uninvited)
                     return
@@ -220,8 +210,13 @@ class Relay(ABC):
         if crossing.record is None:
             crossing.address = call.address
             try:
-                self.recorder.allowed(crossing, route.verdict)
-            except GatekeeperError:
+                if route.http2:  # its place on a shared connection would not keep
+                    self.recorder.allowed(crossing, route.verdict)
+                else:
+                    await self.recorder.allowed_with_others(crossing, route.verdict)
+            except BaseException as error:
+                if isinstance(error, asyncio.CancelledError):
+                    crossing.error = crossing.error or ABANDONED
                 call.release(complete=False)
                 raise
         return call

@@ -21,7 +21,7 @@ def own_response(status: int, kind: bytes, body: bytes, headers: Headers | None 
         (b"Cache-Control", b"no-store"),
         (b"X-Content-Type-Options", b"nosniff"),
     ]
-    return Response(status, HTTPStatus(status).phrase.encode(), fixed + (headers or [])), body
+    return Response.of(status, HTTPStatus(status).phrase.encode(), fixed + (headers or [])), body
 
 
 def not_understood(error: Exception) -> Verdict:

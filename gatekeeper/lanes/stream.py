@@ -13,6 +13,7 @@ import struct
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, cast
+from weakref import WeakKeyDictionary
 
 from gatekeeper import limits
 from gatekeeper.ipc.wire import UpstreamFailed
@@ -20,6 +21,8 @@ from gatekeeper.lanes.fairness import Buffers
 from gatekeeper.lanes.hangup import HangupWatch
 
 _NO_LINGER = struct.pack("ii", 1, 0)
+_SMALL_BYTES = 16 * limits.KIB  # less than this waits for the end of the loop's turn, to leave with others
+_departures = WeakKeyDictionary[asyncio.AbstractEventLoop, list["Stream"]]()
 _PIECES = 1024  # more than this are joined, since each costs far more than a byte or two
 
 
@@ -55,6 +58,9 @@ class Stream(asyncio.Protocol):
         self._loop = asyncio.get_running_loop()
         self._received: list[bytes] = []
         self._unsent: list[bytes] = []
+        self._unsent_bytes = 0
+        self._departures = _departures.setdefault(self._loop, [])
+        self._departing = False
         self._failure: str | None = None
         self._tls: ssl.SSLObject | None = None
         self._reading_paused = self._writing_paused = self._closed = False
@@ -88,12 +94,12 @@ class Stream(asyncio.Protocol):
     @property
     def congested(self) -> bool:
         """Whether a writer should `flush` before it writes more."""
-        return self._writing_paused or self._closed or sum(map(len, self._unsent)) >= limits.STREAM_BUFFER_BYTES // 4
+        return self._writing_paused or self._closed or self._unsent_bytes >= limits.STREAM_BUFFER_BYTES // 4
 
     @property
     def backlog(self) -> int:
         """The bytes written that the kernel has not taken yet."""
-        return 0 if self._closed else self._transport.get_write_buffer_size() + sum(map(len, self._unsent))
+        return 0 if self._closed else self._transport.get_write_buffer_size() + self._unsent_bytes
 
     @property
     def protocol(self) -> str | None:
@@ -136,10 +142,12 @@ class Stream(asyncio.Protocol):
                 if self._hangup is not None:
                     self._hangup.stop()
             self._deadline = deadline
-            self._watch_clock()
-            self._reader = self._loop.create_future()
+            silent_at = self._last_active + self.silence
+            if self._timer is None or self._timer_at > (deadline or silent_at) or self._writer or self._closed:
+                self._watch_clock()
+            self._reader = reader = self._loop.create_future()
             try:
-                await self._reader
+                await reader
             finally:
                 self._reader = self._deadline = None
         return True
@@ -148,26 +156,30 @@ class Stream(asyncio.Protocol):
         """Queue bytes for the next `send` or `flush`."""
         if data:
             self._unsent.append(data)
+            self._unsent_bytes += len(data)
 
     def send(self) -> None:
         """Hand over what is queued, without waiting for room."""
         if self._closed:
             raise self.fault(self._failure or "the connection was closed")
-        if not self._unsent:
-            return
-        data = b"".join(self._unsent)
-        self._unsent.clear()
-        if self._tls is not None:
-            try:
-                self._tls.write(data)
-            except ssl.SSLError as error:
-                raise self.fault(_describe(error)) from None
-            data = self._ciphertext_out.read()
-        self._last_active = self._loop.time()
-        self._transport.write(data)
+        if self._unsent:
+            self._transport.write(self._sealed())
+
+    def send_soon(self) -> bool:
+        """Have a little sent at the end of this turn of the loop. False if it takes a `flush` instead."""
+        if self._unsent_bytes >= _SMALL_BYTES or self._writing_paused or self._closed:
+            return False
+        if self._unsent and not self._departing:
+            self._departing = True
+            if not self._departures:
+                self._loop.call_soon(Stream._depart, self._departures)
+            self._departures.append(self)
+        return True
 
     async def flush(self) -> None:
         """Send, and wait while the peer is too far behind."""
+        if self.send_soon():
+            return
         self.send()
         while self._writing_paused:
             if self._writer is None:
@@ -216,6 +228,7 @@ class Stream(asyncio.Protocol):
 
     def close(self, *, notify: bool = True) -> None:
         """Close once what was sent has left. Without `notify`, TLS ends with no close_notify."""
+        self._send_departing()
         if self._closed:
             return
         if self._tls is not None and notify:
@@ -232,6 +245,7 @@ class Stream(asyncio.Protocol):
 
     def abort(self) -> None:
         """Close so that the peer sees an error."""
+        self._send_departing()
         if not self._transport.is_closing():
             reset_on_close(self._transport.get_extra_info("socket"))
         self._closed = True
@@ -256,14 +270,19 @@ class Stream(asyncio.Protocol):
             self._decrypt(self._tls, data)
         if len(self._received) > _PIECES:
             self._received[:] = [b"".join(self._received)]
+        if self.buffered > limits.UNCOUNTED_BYTES:
+            self._hold_back()
+        if self._reader is not None and not self._reader.done():
+            self._reader.set_result(None)
+
+    def _hold_back(self) -> None:
         if self.buffered >= limits.STREAM_BUFFER_BYTES and not self._reading_paused and not self._closed:
             self._reading_paused = True
             self._transport.pause_reading()
             if self._hangup is not None:
                 self._hangup.start()
-        if self._reader is None and self.buffered > limits.UNCOUNTED_BYTES:
+        if self._reader is None:
             self._count()
-        self._wake_reader()
 
     def eof_received(self) -> bool:
         # uvloop 0.21 reports an end, not an error, when a reset arrives together with the last bytes.
@@ -307,6 +326,47 @@ class Stream(asyncio.Protocol):
         if self._writer is not None:
             self._writer.set_result(None)
             self._writer = None
+
+    @staticmethod
+    def _depart(streams: list["Stream"]) -> None:
+        """All are encrypted, and then all written. One kind of work at a time keeps its code in the CPU's cache."""
+        sealed = []
+        for stream in streams:
+            stream._departing = False
+            if stream._unsent and not stream._closed:
+                try:
+                    sealed.append((stream, stream._sealed()))
+                except stream.fault as error:
+                    stream._break(str(error))
+        streams.clear()
+        for stream, data in sealed:
+            try:
+                stream._transport.write(data)
+            except RuntimeError:  # uvloop's word for a transport that has failed, or whose sending side is shut
+                stream._break("the connection was closed")
+
+    def _send_departing(self) -> None:
+        if self._departing:
+            with suppress(self.fault, RuntimeError):
+                self.send()
+
+    def _break(self, reason: str) -> None:
+        if not self.ended:
+            self._failure, self.ended = reason, True
+        self.abort()
+
+    def _sealed(self) -> bytes:
+        data = b"".join(self._unsent)
+        self._unsent.clear()
+        self._unsent_bytes = 0
+        self._last_active = self._loop.time()
+        if self._tls is None:
+            return data
+        try:
+            self._tls.write(data)
+        except ssl.SSLError as error:
+            raise self.fault(_describe(error)) from None
+        return self._ciphertext_out.read()
 
     def _count(self) -> None:
         """Tell the sandbox's account what waits here, in both directions."""

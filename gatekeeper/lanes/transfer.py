@@ -4,15 +4,17 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
+from msgspec import Struct
+
 from gatekeeper import limits
 from gatekeeper.ipc.wire import UpstreamFailed
 from gatekeeper.lanes.agreement import passable_trailers
 from gatekeeper.lanes.exchange import Body, Call, Exchange, Response, Sink
 from gatekeeper.lanes.stream import ClientFailed
-from gatekeeper.policy.model import Headers, Request
+from gatekeeper.policy.model import Request
 from gatekeeper.records.recorder import Crossing
 
-CONTINUE = Response(100, b"Continue", [])
+CONTINUE = Response(100, b"Continue")
 ABANDONED = "the client went away, or its sandbox ended"
 
 _SMALL_BODY_BYTES = 16 * limits.KIB  # sent before the response is awaited: it fits any usual window
@@ -20,26 +22,15 @@ _SMALL_BODY_BYTES = 16 * limits.KIB  # sent before the response is awaited: it f
 type Screen = Callable[[Response, Body], tuple[Response, Body]]
 
 
-class Transfer:
-    def __init__(
-        self,
-        exchange: Exchange,
-        call: Call,
-        crossing: Crossing,
-        screen: Screen | None = None,
-        *,
-        pass_trailers: bool,
-        when_heard: Callable[[], None] | None = None,
-        metered: Callable[[Body], Body] | None = None,
-    ) -> None:
-        self._exchange = exchange
-        self._call = call
-        self._crossing = crossing
-        self._screen = screen
-        self._pass_trailers = pass_trailers
-        self._when_heard = when_heard
-        self._metered = metered  # for what the client sends after a 101
-        self._answered = False  # the whole response has been passed on
+class Transfer(Struct):
+    _exchange: Exchange
+    _call: Call
+    _crossing: Crossing
+    pass_trailers: bool
+    _screen: Screen | None = None
+    _when_heard: Callable[[], None] | None = None
+    _metered: Callable[[Body], Body] | None = None  # for what the client sends after a 101
+    _answered: bool = False  # the whole response has been passed on
 
     async def run(self, request: Request, body: Body, silence: float, *, invite_body: bool) -> None:
         """`invite_body`: answer the client's `Expect: 100-continue` here."""
@@ -48,9 +39,9 @@ class Transfer:
             sink = await self._call.start(request, body, silence)
             if invite_body and not body.done:
                 await self._exchange.send_interim(CONTINUE)
-            first = body.take()
-            self._crossing.bytes_sent += len(first)
-            sink.write(first)
+            if first := body.take():
+                self._crossing.bytes_sent += len(first)
+                sink.write(first)
             if body.done and len(first) < _SMALL_BODY_BYTES:
                 sent = await self._upload(request, body, sink)
                 await self._download(request)
@@ -63,9 +54,6 @@ class Transfer:
             raise
         finally:
             self._call.release(complete=complete)
-
-    def _trailers(self, request: Request, body: Body) -> Headers:
-        return passable_trailers(request, body.trailers) if body.trailers and self._pass_trailers else []
 
     async def _both_ways(self, request: Request, body: Body, sink: Sink) -> bool:
         upload = asyncio.create_task(self._upload(request, body, sink))
@@ -92,8 +80,11 @@ class Transfer:
                 data = body.take()
                 self._crossing.bytes_sent += len(data)
                 sink.write(data)
-            sink.end(self._trailers(request, body))
-            await sink.flush()
+            trailers = body.trailers
+            if trailers:
+                trailers = passable_trailers(request, trailers) if self.pass_trailers else []
+            if not sink.end(trailers):
+                await sink.flush()
         except UpstreamFailed:
             return False
         return True
@@ -137,8 +128,8 @@ class Transfer:
                 break
             await sink.flush()
             await body.wait()
-        sink.end(body.trailers)
-        await sink.flush()
+        if not sink.end(body.trailers):
+            await sink.flush()
         self._answered = True
 
 

@@ -4,6 +4,8 @@ import asyncio
 import hashlib
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from gatekeeper import limits
 from gatekeeper.lanes.allowance import Share
 from gatekeeper.lanes.exchange import Body, Exchange, WholeBody
@@ -25,16 +27,15 @@ class Need(NamedTuple):
         return Refused(Verdict("deny", reason, self.rules, severity="high", next=cure or self.cure))
 
 
-class Upload:
-    """What is kept back counts against `memory` until `release`."""
+class Upload(Struct):
+    """What is kept back counts against the memory until `release`."""
 
-    def __init__(self, exchange: Exchange, memory: Share) -> None:
-        self.kept = bytearray()
-        self.content: Content | None = None  # once the request has been judged
-        self._exchange = exchange
-        self._memory = memory
-        self._borrowed = 0
-        self._deadline: float | None = None
+    _exchange: Exchange
+    _memory: Share
+    kept: bytearray = bytearray()  # msgspec makes a new one each time
+    content: Content | None = None  # once the request has been judged
+    _borrowed: int = 0
+    _deadline: float | None = None
 
     @property
     def uninvited(self) -> bool:
@@ -104,8 +105,10 @@ class Upload:
         return whole
 
     def release(self) -> None:
-        self._memory.give_back(self._borrowed)
-        self.kept, self.content, self._borrowed = bytearray(), None, 0
+        self.content = None
+        if self.kept:
+            self._memory.give_back(self._borrowed)
+            self.kept, self._borrowed = bytearray(), 0
 
 
 class _Resumed:

@@ -5,6 +5,8 @@ from collections.abc import Awaitable, Callable, Hashable
 from copy import copy
 from functools import partial
 
+from msgspec import Struct
+
 from gatekeeper import limits
 from gatekeeper.ipc.channel import Peer
 from gatekeeper.ipc.wire import UpstreamFailed
@@ -20,24 +22,18 @@ from gatekeeper.policy.model import Request, Verdict
 from gatekeeper.records.recorder import Crossing, Recorder
 
 
-class Route:
+class Route(Struct, frozen=True, gc=False):
     """How a request is to reach its server.
 
-    `http2`: the client spoke it, so the server is offered it. `forwarded`: the connection is to the
-    corporate proxy, which takes whole URLs. `once`: the connection is not to be shared or reused.
+    `http2`: the server is offered it. `forwarded`: the connection is to the corporate proxy, which takes
+    whole URLs. Requests with the same `key` share connections; one without a key has its own.
     """
 
-    def __init__(
-        self, request: Request, verdict: Verdict, policy: str, *, http2: bool, forwarded: bool, once: bool
-    ) -> None:
-        self.request = request
-        self.verdict = verdict
-        self.http2 = http2 and not forwarded
-        self.forwarded = forwarded
-        # The rules are part of the key, since their `private` and `connect_to` chose the address.
-        self.key = (
-            None if once else (request.scheme, request.host, request.port, verdict.credential, verdict.rules, policy)
-        )
+    request: Request
+    verdict: Verdict
+    http2: bool
+    forwarded: bool
+    key: Hashable | None
 
 
 class _Opening(asyncio.Event):
@@ -65,7 +61,7 @@ class Upstreams:
         found = self._idle.take(
             route.key, limits.IDLE_UPSTREAM_SECONDS if repeatable else limits.IDLE_UPSTREAM_WRITE_SECONDS
         )
-        return None if found is None else self._http1(route, *found, reused=True)
+        return None if found is None else self._http1(route, found[0], found[1], reused=True)
 
     async def open(self, route: Route, crossing: Crossing) -> Call:
         """The crossing has been recorded if a connection was dialled for it."""
@@ -118,7 +114,7 @@ class Upstreams:
 
     def _http1(self, route: Route, stream: Stream, address: str | None, *, reused: bool) -> Call:
         when_idle = stream.close if route.key is None else partial(self._idle.put, route.key, stream, address)
-        return Http1Call(stream, address, when_idle, reused=reused, whole_url=route.forwarded)
+        return Http1Call(stream, address, when_idle, reused, route.forwarded)
 
 
 class _FirstCall:

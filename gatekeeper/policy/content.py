@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import product
@@ -48,19 +48,20 @@ class Covered(NamedTuple):
 
 
 class Content:
+    problem: str | None = None  # why no more of the body will be read
+    target: git.Target | None = None
+    push: git.Push | None = None
+    messages: Sequence[mcp.Message] = ()
+    operations: Sequence[graphql.Operation] = ()
+    weighed = 0  # the work done for one verdict
+    _failure: Unreadable | None = None
+
     def __init__(self, request: Request, body: bytes | None = None) -> None:
         self.request = request
         self.body: bytes | bytearray = body or b""
         self.is_whole = body is not None
-        self.problem: str | None = None  # why no more of it will be read
-        self.target: git.Target | None = None
-        self.push: git.Push | None = None
-        self.messages: list[mcp.Message] = []
-        self.operations: list[graphql.Operation] = []
-        self.weighed = 0  # the work done for one verdict
         self._parsed: dict[frozenset[str], list[Item] | str] = {}  # or why it cannot be read
         self._items: dict[tuple[frozenset[str], frozenset[str]], list[Item] | str] = {}
-        self._failure: Unreadable | None = None
 
     def afresh(self) -> "Content":
         """With as much of the body, for other rules."""

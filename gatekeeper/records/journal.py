@@ -22,7 +22,17 @@ from gatekeeper.records.head import RecordNotWritten as RecordNotWritten
 
 FORMAT = 1
 
+_DISK_FULL = "gatekeeper cannot write its records: the disk is full"
 _encode = msgspec.json.Encoder().encode
+
+
+class Line(msgspec.Struct, gc=False):
+    """A record in the queue. `text` lacks its closing brace."""
+
+    text: bytes
+    is_violation: bool
+    written: bool = False
+    failure: str | None = None
 
 
 class Journal:
@@ -32,23 +42,30 @@ class Journal:
         self.node = node
         self.policy = policy
         self.counts = Counter[tuple[str, ...]]()  # for the metrics
+        self.queued: list[Line] = []
         self._head = Head(pen.head)
         self._signer = chain.Signer(pen.key)
         self._prefix = pen.writer
         self._reopen = reopen
         self._files = reopen()
         self._serials = count(1)
-        self._second = 0
-        self._second_text = ""
+        self._millisecond = self._second = 0
+        self._now = self._second_text = ""
+
+    def new_id(self) -> str:
+        return f"{self._prefix}-{next(self._serials):x}"
 
     def new_record(self) -> dict[str, Any]:
-        return {"format": FORMAT, "id": f"{self._prefix}-{next(self._serials):x}", "time": self.now()}
+        return {"format": FORMAT, "id": self.new_id(), "time": self.now()}
 
     def now(self) -> str:
-        second, milliseconds = divmod(time.time_ns() // 1_000_000, 1000)
-        if second != self._second:
-            self._second, self._second_text = second, time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
-        return f"{self._second_text}.{milliseconds:03}Z"
+        millisecond = time.time_ns() // 1_000_000
+        if millisecond != self._millisecond:
+            second, rest = divmod(millisecond, 1000)
+            if second != self._second:
+                self._second, self._second_text = second, time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
+            self._millisecond, self._now = millisecond, f"{self._second_text}.{rest:03}Z"
+        return self._now
 
     def last_seq(self) -> int:
         return self._head.read().seq
@@ -65,38 +82,66 @@ class Journal:
 
     def append(self, record: dict[str, Any]) -> None:
         """Raises RecordNotWritten."""
+        self.confirm(self.queue(record, "severity" in record))
+
+    def queue(self, record: object, is_violation: bool) -> Line:
+        """It is written by the next `flush`. Lines that are queued together share one turn with the lock."""
         text = _encode(record)
-        if not text.isascii() or b"\x7f" in text:
+        if not text.isascii() or 0x7F in text:
             text = _escape_non_ascii(text)
+        line = Line(text[:-1], is_violation)
+        self.queued.append(line)
+        return line
+
+    def confirm(self, line: Line) -> None:
+        """Returns only if the line is in the file. Raises RecordNotWritten."""
+        if not line.written and line.failure is None:
+            self.flush()
+        if not line.written:
+            raise RecordNotWritten(line.failure or "gatekeeper cannot write its records")
+
+    def flush(self) -> str | None:
+        """Why some of the queue was not written, if it was not."""
+        lines, self.queued = self.queued, []
         try:
-            while True:
+            while lines:
                 with self._head as head:
                     if (state := head.read()).generation == self._files.generation:
-                        return self._write(text[:-1], state, is_violation="severity" in record)
+                        self._write(lines, state)
+                        break
                 self._files = self._reopen()
         except (OSError, GatekeeperError) as error:
-            self.counts["record_failures",] += 1
-            if isinstance(error, RecordNotWritten):
-                raise
-            raise RecordNotWritten(
-                f"gatekeeper cannot write its records: {getattr(error, 'strerror', error)}"
-            ) from None
+            cause = f"gatekeeper cannot write its records: {getattr(error, 'strerror', error)}"
+            failure = str(error) if isinstance(error, RecordNotWritten) else cause
+            for line in lines:
+                if not line.written:
+                    line.failure = failure
+                    self.counts["record_failures",] += 1
+            return failure
+        return None
 
-    def _write(self, text: bytes, state: State, *, is_violation: bool) -> None:
-        head, audit = self._head, self._files.audit.fileno()
+    def _write(self, lines: list[Line], state: State) -> None:
+        tell_head, sign, audit = self._head.write, self._signer.mac, self._files.audit.fileno()
         if state.next_size:
             state = state.settled(os.fstat(audit).st_size)
         seq, previous, generation, size, mishaps, _, _ = state
-        text = b'%b,"mishaps":%d,"seq":%d' % (text, mishaps, seq + 1) if mishaps else b'%b,"seq":%d' % (text, seq + 1)
-        mac = self._signer.mac(previous, text)
-        line = b'%b,"mac":"%b"}\n' % (text, mac)
-        data = chain.END_OF_TORN + line if mishaps & chain.TORN else line
-        head.write(seq, previous, generation, size, mishaps, mac, size + len(data))
-        if os.write(audit, data) != len(data):
-            raise RecordNotWritten("gatekeeper cannot write its records: the disk is full")
-        if is_violation and os.write(self._files.violations.fileno(), line) != len(line):
-            raise RecordNotWritten("gatekeeper cannot write its records: the disk is full")
-        head.write(seq + 1, mac, generation, size + len(data), 0, mac, 0)
+        for line in lines:
+            if mishaps:
+                text = b'%b,"mishaps":%d,"seq":%d' % (line.text, mishaps, seq + 1)
+            else:
+                text = b'%b,"seq":%d' % (line.text, seq + 1)
+            mac = sign(previous, text)
+            whole = b"".join((text, b',"mac":"', mac, b'"}\n'))
+            data = chain.END_OF_TORN + whole if mishaps & chain.TORN else whole
+            next_size = size + len(data)
+            tell_head(seq, previous, generation, size, mishaps, mac, next_size)  # also that the last one is done
+            if os.write(audit, data) != len(data):
+                raise RecordNotWritten(_DISK_FULL)
+            if line.is_violation and os.write(self._files.violations.fileno(), whole) != len(whole):
+                raise RecordNotWritten(_DISK_FULL)
+            line.written = True
+            seq, previous, size, mishaps = seq + 1, mac, next_size, 0
+        tell_head(seq, previous, generation, size, 0, previous, 0)
 
 
 def _escape_non_ascii(line: bytes) -> bytes:

@@ -7,18 +7,21 @@ from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gatekeeper import limits
 from gatekeeper.ipc.messages import Denial
 from gatekeeper.policy.bucket import Bucket
 from gatekeeper.policy.model import Identity, Verdict
-from gatekeeper.records.journal import FORMAT, Journal, RecordNotWritten
+from gatekeeper.records.entries import Finished, Judged
+from gatekeeper.records.journal import FORMAT, Journal, Line
+from gatekeeper.tasks import next_turn
 from gatekeeper.text import clipped
 
 _log = logging.getLogger(__name__)
 
 
-class Crossing(Struct):
+class Crossing(Struct, gc=False):
     """One attempt to get out, filled in as more of it becomes known."""
 
     kind: str
@@ -38,16 +41,16 @@ class Crossing(Struct):
     record: str | None = None  # the id of its first line, once that is written
 
     @staticmethod
-    def of_request(host: str, port: int, method: str, target: str) -> "Crossing":
+    def of_request(scheme: str, host: str, port: int, method: str, target: str) -> "Crossing":
         path = target.partition("?")[0]
         if not path.startswith("/") and path != "*":  # a whole URL, which could hold a password
             path = "/" + "".join(path.split("/", 3)[3:])
-        return Crossing("http", host, port, method, clipped(path, limits.RECORD_TEXT_CHARACTERS))
+        return Crossing("http", host, port, method, clipped(path, limits.RECORD_TEXT_CHARACTERS), scheme)
 
 
-def _would_be(refusal: Verdict) -> dict[str, Any]:
+def _would_be(record: Judged, refusal: Verdict) -> Judged:
     reason = clipped(f"would be refused: {refusal.reason}", limits.RECORD_TEXT_CHARACTERS)
-    return {"decision": "allow", "would": "deny", "rule": refusal.rule, "reason": reason, "severity": "low"}
+    return replace(record, decision="allow", would="deny", rule=refusal.rule, reason=reason, severity="low")
 
 
 class Recorder:
@@ -55,72 +58,84 @@ class Recorder:
         self._journal = journal
         self._sandbox = sandbox
         self._report = report
-        self._who = {
-            "node": journal.node,
-            "sandbox": sandbox.id,
-            "user": sandbox.user,
-            "principal": sandbox.principal,
-            "labels": sandbox.labels,
-        }
         self._rate = Bucket(limits.REFUSAL_RECORD_BURST, limits.REFUSAL_RECORDS_PER_SECOND, time.monotonic())
-        self._merged: dict[tuple[object, ...], dict[str, Any]] = {}
+        self._merged: dict[tuple[object, ...], Judged] = {}
 
     def event(self, kind: str, **fields: Any) -> None:
         """Raises RecordNotWritten."""
-        record = self._journal.new_record() | self._who
-        self._journal.append(record | {"kind": kind, **fields, "policy": self._journal.policy})
+        journal, sandbox = self._journal, self._sandbox
+        who = {"sandbox": sandbox.id, "user": sandbox.user, "principal": sandbox.principal, "labels": sandbox.labels}
+        journal.append(
+            journal.new_record() | {"node": journal.node, **who, "kind": kind, **fields, "policy": journal.policy}
+        )
 
     def allowed(self, crossing: Crossing, verdict: Verdict) -> None:
         """Call before a byte leaves. Raises RecordNotWritten."""
         record = self._describe(crossing, verdict)
         if verdict.waived is not None:
-            record |= _would_be(verdict.waived)
-        self._journal.append(record)
-        crossing.record = record["id"]
+            record = _would_be(record, verdict.waived)
+        self._journal.confirm(self._journal.queue(record, record.severity is not None))
+        crossing.record = record.id
         self._journal.counts["crossings", crossing.kind, "allow"] += 1
         if verdict.waived is not None and self._rate.take(1, time.monotonic()):
             self._tell(record, verdict.waived.next)
 
+    async def allowed_with_others(self, crossing: Crossing, verdict: Verdict) -> None:
+        """Like `allowed`, but the records of one turn of the loop are written together."""
+        if verdict.waived is not None:
+            self.allowed(crossing, verdict)
+            return
+        record = self._describe(crossing, verdict)
+        line = self._queue(record)
+        try:
+            await next_turn()
+            self._journal.confirm(line)
+        except asyncio.CancelledError:
+            self._write_queue()
+            raise
+        finally:
+            if line.written:  # then even a crossing that was cancelled needs an outcome
+                crossing.record = record.id
+                self._journal.counts["crossings", crossing.kind, "allow"] += 1
+
     def observed(self, crossing: Crossing, refusal: Verdict) -> None:
         """Record that a budget would have stopped an allowed crossing, but for `mode: observe`."""
-        record = self._describe(crossing, refusal) | _would_be(refusal)
-        self._refusal(record | {"kind": "budget", "about": crossing.record}, refusal.next)
+        record = _would_be(self._describe(crossing, refusal), refusal)
+        self._refusal(replace(record, kind="budget", about=crossing.record), refusal.next)
 
     def finished(self, crossing: Crossing) -> None:
-        """Add the outcome of a crossing that was allowed."""
+        """Add the outcome of a crossing that was allowed. It is written at the end of this turn of the loop."""
         if crossing.record is None:
             return
-        record = {
-            "format": FORMAT,
-            "id": crossing.record,
-            "time": self._journal.now(),
-            "sandbox": self._sandbox.id,
-            "kind": crossing.kind,
-            "host": crossing.host,
-            "port": crossing.port,
-            "decision": "allow",
-            "bytes_sent": crossing.bytes_sent,
-            "bytes_received": crossing.bytes_received,
-        }
-        counts = self._journal.counts
-        counts["bytes", "sent"] += crossing.bytes_sent
-        counts["bytes", "received"] += crossing.bytes_received
-        if crossing.status is not None:
-            record["status"] = crossing.status
-        if crossing.error is not None:
-            record["error"] = crossing.error
-        self._append_quietly(record)
+        journal = self._journal
+        journal.counts["bytes", "sent"] += crossing.bytes_sent
+        journal.counts["bytes", "received"] += crossing.bytes_received
+        record = Finished(
+            FORMAT,
+            crossing.record,
+            journal.now(),
+            self._sandbox.id,
+            crossing.kind,
+            crossing.host,
+            crossing.port,
+            "allow",
+            crossing.bytes_sent,
+            crossing.bytes_received,
+            crossing.status,
+            crossing.error,
+        )
+        self._queue(record)
 
     def refused(self, crossing: Crossing, verdict: Verdict) -> None:
         """Record a `deny` or an `ask`. The refusal stands even if it cannot be written down."""
         record = self._describe(crossing, verdict)
         if verdict.decision == "deny":
-            record["severity"] = verdict.severity or "high"
-            self._journal.counts["violations", record["severity"]] += 1
+            record.severity = verdict.severity or "high"
+            self._journal.counts["violations", record.severity] += 1
         self._journal.counts["crossings", crossing.kind, verdict.decision] += 1
         self._refusal(record, verdict.next)
 
-    def _refusal(self, record: dict[str, Any], next_step: str | None) -> None:
+    def _refusal(self, record: Judged, next_step: str | None) -> None:
         if self._rate.take(1, time.monotonic()):
             self._append_quietly(record)
             self._tell(record, next_step)
@@ -128,14 +143,14 @@ class Recorder:
         # A flood of one kind must not hide a graver refusal, so each severity is counted apart.
         if not self._merged:
             asyncio.get_running_loop().call_later(1, self.flush)
-        shared = self._merged.setdefault((record["kind"], record.get("would"), record.get("severity")), record)
-        shared["count"] = shared.get("count", 0) + 1
+        shared = self._merged.setdefault((record.kind, record.would, record.severity), record)
+        shared.count = (shared.count or 0) + 1
 
     def violation(self, crossing: Crossing, credential: str | None, reason: str) -> None:
         """Record that part of an allowed crossing's response was withheld."""
         record = self._describe(crossing, Verdict("deny", reason, credential=credential))
         self._journal.counts["violations", "high"] += 1
-        self._append_quietly(record | {"kind": "scrub", "severity": "high", "about": crossing.record})
+        self._append_quietly(replace(record, kind="scrub", severity="high", about=crossing.record))
 
     def failed(self, crossing: Crossing) -> None:
         """Tell the launcher why an allowed crossing did not get through."""
@@ -149,39 +164,50 @@ class Recorder:
         for record in merged.values():
             self._append_quietly(record)
             self._tell(record, None)
+        self._write_queue()
 
-    def _describe(self, crossing: Crossing, verdict: Verdict) -> dict[str, Any]:
-        record = self._journal.new_record()
-        record.update(self._who)
-        record["kind"] = crossing.kind
-        record["host"] = crossing.host
-        record["port"] = crossing.port
-        record["decision"] = verdict.decision
-        record["rule"] = verdict.rule
-        record["reason"] = clipped(verdict.reason, limits.RECORD_TEXT_CHARACTERS)
-        record["policy"] = self._journal.policy
-        for name, value in (
-            ("address", crossing.address),
-            ("scheme", crossing.scheme),
-            ("method", crossing.method),
-            ("path", crossing.path),
-            ("credential", verdict.credential),
-            ("approval", crossing.approval),
-            ("approver", crossing.approver),
-        ):
-            if value is not None:
-                record[name] = value
-        if crossing.details:
-            record.update(crossing.details)
-        return record
+    def _describe(self, crossing: Crossing, verdict: Verdict) -> Judged:
+        journal, sandbox = self._journal, self._sandbox
+        record = Judged(
+            FORMAT,
+            journal.new_id(),
+            journal.now(),
+            journal.node,
+            sandbox.id,
+            sandbox.user,
+            sandbox.principal,
+            sandbox.labels,
+            crossing.kind,
+            crossing.host,
+            crossing.port,
+            verdict.decision,
+            verdict.rules[0] if verdict.rules else None,
+            clipped(verdict.reason, limits.RECORD_TEXT_CHARACTERS),
+            journal.policy,
+            crossing.address,
+            crossing.scheme,
+            crossing.method,
+            crossing.path,
+            verdict.credential,
+            crossing.approval,
+            crossing.approver,
+        )
+        return replace(record, **crossing.details) if crossing.details else record
 
-    def _tell(self, record: dict[str, Any], next_step: str | None) -> None:
+    def _tell(self, record: Judged, next_step: str | None) -> None:
         if self._report is not None:
-            known = {name: record.get(name) for name in Denial.__struct_fields__}
+            known = {name: getattr(record, name, None) for name in Denial.__struct_fields__}
             self._report(Denial(**known | {"next": next_step}))  # type: ignore[arg-type]
 
-    def _append_quietly(self, record: dict[str, Any]) -> None:
-        try:
-            self._journal.append(record)
-        except RecordNotWritten as error:
-            _log.error("%s", error)
+    def _queue(self, record: Judged | Finished) -> Line:
+        if not self._journal.queued:
+            asyncio.get_running_loop().call_soon(self._write_queue)
+        return self._journal.queue(record, False)
+
+    def _write_queue(self) -> None:
+        if failure := self._journal.flush():
+            _log.error("%s", failure)
+
+    def _append_quietly(self, record: Judged) -> None:
+        self._journal.queue(record, record.severity is not None)
+        self._write_queue()

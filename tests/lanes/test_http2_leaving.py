@@ -22,7 +22,7 @@ async def test_a_closed_client_loses_its_request_without_waiting_for_the_periodi
     released = asyncio.Event()
 
     async def hold(exchange):
-        await exchange.send_interim(Response(103, b"", []))
+        await exchange.send_interim(Response(103, b""))
         await released.wait()
         await replies.send_reply(exchange, replies.json_response(200, "released"))
 

@@ -2,7 +2,10 @@
 
 from collections.abc import Callable
 
+from msgspec import Struct
+
 from gatekeeper import limits
+from gatekeeper.lanes.exchange import NO_TRAILERS
 from gatekeeper.lanes.http1.chunks import ChunkDecoder
 from gatekeeper.lanes.http1.heads import HEAD_END, BadMessage, field_lines
 from gatekeeper.lanes.stream import Stream
@@ -15,11 +18,12 @@ async def read_head(
     """The bytes up to and including the blank line. None if the stream ends before they begin."""
     data = b""
     while await stream.wait(deadline):
-        searched = max(0, len(data) - 2)
+        searched = max(0, len(data) - 2) if data else 0
         data = data + stream.take() if data else stream.take().lstrip(b"\r\n")
         if end := HEAD_END.search(data, searched, limits.HTTP_HEAD_BYTES):
-            stream.put_back(data[end.end() :])
-            return data[: end.end()]
+            if (size := end.end()) < len(data):
+                stream.put_back(data[size:])
+            return data[:size]
         if len(data) >= limits.HTTP_HEAD_BYTES:
             raise BadMessage(f"its head is larger than {limits.HTTP_HEAD_BYTES} bytes")
         if plausible is not None and searched < 1024 and not plausible(data):
@@ -32,9 +36,9 @@ async def read_head(
 class _StreamBody:
     sized = False
     done = False
+    trailers = NO_TRAILERS
 
     def __init__(self, stream: Stream) -> None:
-        self.trailers: Headers = []
         self._stream = stream
 
     async def wait(self) -> None:
@@ -46,7 +50,7 @@ class SizedBody(_StreamBody):
     sized = True
 
     def __init__(self, stream: Stream, length: int) -> None:
-        super().__init__(stream)
+        self._stream = stream
         self._remaining = length
         self.done = not length
 
@@ -94,16 +98,16 @@ class UntilClose(_StreamBody):
         self.done = not await self._stream.wait()
 
 
-class PlainSink:
-    def __init__(self, stream: Stream) -> None:
-        self.ended = False
-        self._stream = stream
+class PlainSink(Struct):
+    _stream: Stream
+    ended: bool = False
 
     def write(self, data: bytes) -> None:
         self._stream.write(data)
 
-    def end(self, trailers: Headers) -> None:
+    def end(self, trailers: Headers) -> bool:
         self.ended = True
+        return self._stream.send_soon()
 
     async def flush(self) -> None:
         await self._stream.flush()
@@ -114,9 +118,9 @@ class ChunkedSink(PlainSink):
         if data:
             self._stream.write(b"%x\r\n%b\r\n" % (len(data), data))
 
-    def end(self, trailers: Headers) -> None:
-        self.ended = True
+    def end(self, trailers: Headers) -> bool:
         self._stream.write(b"0\r\n%b\r\n" % field_lines(trailers))
+        return super().end(trailers)
 
 
 class NoBodySink(PlainSink):
@@ -129,5 +133,6 @@ class NoBodySink(PlainSink):
 class SwitchedSink(PlainSink):
     """One direction of a WebSocket."""
 
-    def end(self, trailers: Headers) -> None:
+    def end(self, trailers: Headers) -> bool:
         self._stream.finish_writing()
+        return False

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 
+from msgspec import Struct
+
 from gatekeeper.ipc.wire import UpstreamFailed
-from gatekeeper.lanes.exchange import Body, Response, Sink
+from gatekeeper.lanes.exchange import NO_BODY, Body, Response, Sink
 from gatekeeper.lanes.http1 import bodies, heads
 from gatekeeper.lanes.stream import Stream
 from gatekeeper.policy.model import Request
@@ -11,26 +13,17 @@ from gatekeeper.policy.model import Request
 _USUALLY_BODILESS = frozenset({"GET", "HEAD", "OPTIONS", "DELETE", "TRACE"})
 
 
-class Http1Call:
+class Http1Call(Struct):
     """`when_idle` gets the connection back if it can carry another request."""
 
-    def __init__(
-        self,
-        stream: Stream,
-        address: str | None,
-        when_idle: Callable[[], None],
-        *,
-        reused: bool = False,
-        whole_url: bool = False,
-    ) -> None:
-        self.address = address
-        self.reused = reused
-        self.heard = False
-        self._stream = stream
-        self._when_idle = when_idle
-        self._whole_url = whole_url
-        self._keep_alive = True
-        self._method = ""
+    _stream: Stream
+    address: str | None
+    _when_idle: Callable[[], None]
+    reused: bool = False
+    whole_url: bool = False
+    heard: bool = False
+    _keep_alive: bool = True
+    _method: str = ""
 
     async def start(self, request: Request, body: Body, silence: float) -> Sink:
         stream = self._stream
@@ -45,15 +38,23 @@ class Http1Call:
             # A server that ignores this body would read it as the next request.
             self._keep_alive = False
             extra += b"Connection: close\r\n"
-        stream.write(heads.request_bytes(request, extra, whole_url=self._whole_url))
+        stream.write(heads.request_bytes(request, extra, whole_url=self.whole_url))
         return bodies.PlainSink(stream) if body.sized else bodies.ChunkedSink(stream)
 
     async def response(self) -> tuple[Response, Body]:
         stream = self._stream
+        if not await stream.wait():
+            raise UpstreamFailed("the server closed the connection without answering")
+        self.heard = True
+        data = stream.take()
+        if usual := heads.usual_response(data):
+            response, length, size = usual
+            stream.put_back(data[size:])
+            if self._method == "HEAD" or response.status in (204, 304):
+                return response, NO_BODY
+            return response, bodies.ChunkedBody(stream) if length is None else bodies.SizedBody(stream, length)
+        stream.put_back(data)
         try:
-            if not await stream.wait():
-                raise UpstreamFailed("the server closed the connection without answering")
-            self.heard = True
             response, framing = heads.parse_response(await bodies.read_head(stream) or b"")
         except heads.BadMessage as error:
             raise UpstreamFailed(f"the server's response is malformed: {error}") from None
@@ -61,7 +62,7 @@ class Http1Call:
         if status >= 200 and not framing.keep_alive:
             self._keep_alive = False
         if status != 101 and (status < 200 or status in (204, 304) or self._method == "HEAD"):
-            return response, bodies.SizedBody(stream, 0)
+            return response, NO_BODY
         if status != 101 and framing.chunked:
             return response, bodies.ChunkedBody(stream)
         if status != 101 and framing.length is not None:

@@ -1,12 +1,13 @@
 """Request and response heads, to and from bytes (RFC 9112). No I/O."""
 
 import re
-from typing import NamedTuple
 
 import httptools
+from msgspec import Struct
 
 from gatekeeper import limits
 from gatekeeper.lanes.exchange import RequestHead, Response
+from gatekeeper.lanes.exchange import field_lines as field_lines
 from gatekeeper.policy import grants
 from gatekeeper.policy.model import Headers, Request
 
@@ -35,13 +36,27 @@ _HOP_BY_HOP = frozenset(
 _LOOKALIKES = frozenset({b"content_length", b"transfer_encoding"})
 _NOT_FORWARDED = _HOP_BY_HOP | _LOOKALIKES | {b"host", b"expect", b"proxy-authorization", grants.HEADER}
 _OPTIONAL_UPGRADES = (b"h2c", b"tls/")  # clients that offer these carry on without them
+_ONLY_KEEP_ALIVE = {b"connection": [b"keep-alive"]}
+
+# The head of a final response in its usual form: well-formed lines, of which exactly one says where the body ends,
+# and of which only those that keep the connection alive concern this hop. Anything else is left to llhttp.
+_TEXT = rb"[\t\x20-\x7e\x80-\xff]*+"
+_PASSED = rb"((?:(?!(?i:%b):)[-!#$%%&'*+.^_`|~0-9A-Za-z]++:%b\r\n)*+)" % (
+    b"|".join(sorted(_HOP_BY_HOP | {b"content-length"})),
+    _TEXT,
+)
+_DROPPED = rb"(?:(?i:connection: keep-alive|keep-alive:%b)\r\n){0,2}+" % _TEXT
+_FRAMED = rb"(?:((?i:content-length): (0|[1-9][0-9]{0,17})\r\n)|(?i:transfer-encoding: chunked)\r\n)"
+_USUAL_RESPONSE = re.compile(
+    rb"HTTP/1\.1 ([2-9][0-9]{2}) (%b)\r\n%b\r\n" % (_TEXT, _FRAMED.join([_PASSED + _DROPPED + _PASSED] * 2))
+)
 
 
 class BadMessage(ValueError):
     """The head is malformed, or its framing is ambiguous."""
 
 
-class Framing(NamedTuple):
+class Framing(Struct, frozen=True, gc=False):
     length: int | None  # from Content-Length
     chunked: bool
     keep_alive: bool
@@ -86,7 +101,7 @@ def parse_request(data: bytes, *, host_required: bool = True) -> tuple[RequestHe
         head = RequestHead(line[1].decode(), line[2].decode(), hosts[0].decode("latin-1") if hosts else None, headers)
     except UnicodeDecodeError:
         raise BadMessage("its target is not UTF-8") from None
-    if not own:
+    if not own or (own == _ONLY_KEEP_ALIVE and not http10):
         return head, Framing(length, False, not http10, http10)
 
     framing = _framing(head.headers, own, length, http10=http10)
@@ -102,6 +117,19 @@ def parse_request(data: bytes, *, host_required: bool = True) -> tuple[RequestHe
     return head, framing
 
 
+def usual_response(data: bytes) -> tuple[Response, int | None, int] | None:
+    """A short cut past `parse_response`: the response, its body's length unless that is chunked, and its own."""
+    match = _USUAL_RESPONSE.match(data, 0, limits.HTTP_HEAD_BYTES)
+    if match is None:
+        return None
+    status, reason, first, second, length_line, length, third, fourth = match.groups(b"")
+    size = match.end()
+    if data.count(b"\n", 0, size) > limits.HTTP_HEADER_COUNT:
+        return None
+    response = Response(int(status), reason, b"".join((first, second, length_line, third, fourth)))
+    return response, int(length) if length else None, size
+
+
 def parse_response(data: bytes) -> tuple[Response, Framing]:
     line = _STATUS_LINE.match(data)
     if line is None:
@@ -112,10 +140,11 @@ def parse_response(data: bytes) -> tuple[Response, Framing]:
     except BadMessage:
         fields = parse_fields(_tidy(block))
     headers, own, length = _sort_fields(fields, _HOP_BY_HOP)
-    response = Response(int(line[2]), line[3] or b"", headers)
-    if response.status == 101 and _tokens(own, b"upgrade") != [b"websocket"]:
+    status = int(line[2])
+    if status == 101 and _tokens(own, b"upgrade") != [b"websocket"]:
         raise BadMessage("it switches to a protocol other than WebSocket")
-    return response, _framing(headers, own, length, http10=line[1] == b"0")
+    framing = _framing(headers, own, length, http10=line[1] == b"0")
+    return Response.of(status, line[3] or b"", headers), framing
 
 
 def request_bytes(request: Request, extra: bytes, *, whole_url: bool = False) -> bytes:
@@ -125,16 +154,7 @@ def request_bytes(request: Request, extra: bytes, *, whole_url: bool = False) ->
 
 
 def response_bytes(response: Response, extra: bytes = b"") -> bytes:
-    return b"HTTP/1.1 %d %b\r\n%b%b\r\n" % (
-        response.status,
-        response.reason,
-        field_lines(response.headers),
-        extra,
-    )
-
-
-def field_lines(headers: Headers) -> bytes:
-    return b"".join([b"%b: %b\r\n" % header for header in headers])
+    return b"HTTP/1.1 %d %b\r\n%b%b\r\n" % (response.status, response.reason, response.lines, extra)
 
 
 def _sort_fields(fields: Headers, kept_back: frozenset[bytes]) -> tuple[Headers, dict[bytes, list[bytes]], int | None]:

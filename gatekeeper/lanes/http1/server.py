@@ -4,29 +4,28 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
+from msgspec import Struct
+
 from gatekeeper import limits
 from gatekeeper.lanes import replies
-from gatekeeper.lanes.exchange import Body, Exchange, RequestHead, Response, Sink
+from gatekeeper.lanes.exchange import NO_BODY, Body, Exchange, RequestHead, Response, Sink
 from gatekeeper.lanes.http1 import bodies, heads
 from gatekeeper.lanes.stream import ClientFailed, Stream
 from gatekeeper.policy.model import Verdict
+from gatekeeper.tasks import next_turn
 
 
-class Http1Exchange:
-    multiplexed = False
-
-    def __init__(self, stream: Stream, head: RequestHead, framing: heads.Framing, *, can_reset: bool) -> None:
-        self.head = head
-        self.body: Body = (
-            bodies.ChunkedBody(stream) if framing.chunked else bodies.SizedBody(stream, framing.length or 0)
-        )
-        self.responded = False
-        self.keep_alive = framing.keep_alive
-        self._stream = stream
-        self._http10 = framing.http10
-        self._can_reset = can_reset
-        self._sink: bodies.PlainSink | None = None
-        self._source: Body | None = None
+class Http1Exchange(Struct):
+    head: RequestHead
+    body: Body
+    keep_alive: bool
+    _stream: Stream
+    _http10: bool
+    _can_reset: bool
+    multiplexed: bool = False
+    responded: bool = False
+    _sink: bodies.PlainSink | None = None
+    _source: Body | None = None
 
     @property
     def answered(self) -> bool:
@@ -34,7 +33,7 @@ class Http1Exchange:
 
     @property
     def reusable(self) -> bool:
-        return self.keep_alive and self.body.done and self.answered
+        return self.keep_alive and self.body.done and self._sink is not None and self._sink.ended
 
     @property
     def truncated(self) -> bool:
@@ -92,57 +91,63 @@ class _Server:
         self._handle = handle
         self._on_malformed = on_malformed
         self._can_reset = can_reset
-        self._clock = asyncio.get_running_loop().time
+        self._loop = asyncio.get_running_loop()
+        self._task = asyncio.current_task()
         self._gone = False
-        self._current: tuple[Http1Exchange, asyncio.Timeout] | None = None
+        self._current: Http1Exchange | None = None
 
     async def serve(self) -> None:
-        stream = self._stream
+        stream, clock = self._stream, self._loop.time
         stream.when_gone(self._abandon)
-        while exchange := await self._next_request():
-            await self._answer(exchange)
+        while True:
+            try:
+                data = await bodies.read_head(stream, clock() + limits.KEEP_ALIVE_SECONDS, heads.could_begin_request)
+                if data is None:
+                    return
+                head, framing = heads.parse_request(data)
+            except heads.BadMessage as error:
+                await self._turn_away(error)
+                return
+            body: Body = NO_BODY
+            if framing.chunked:
+                body = bodies.ChunkedBody(stream)
+            elif framing.length:
+                body = bodies.SizedBody(stream, framing.length)
+            exchange = Http1Exchange(head, body, framing.keep_alive, stream, framing.http10, self._can_reset)
+            self._current = exchange
+            if self._gone:
+                self._abandon()
+            try:
+                await self._handle(exchange)
+            finally:
+                self._current = None
             if not exchange.reusable:
                 if exchange.truncated:
                     stream.close(notify=False)
-                elif not exchange.body.done or stream.buffered:
+                elif not body.done or stream.buffered:
                     await _discard_input(stream)
                 return
             if stream.buffered:
-                await asyncio.sleep(0)  # a pipelining client must not keep the process to itself
+                await next_turn()  # a pipelining client must not keep the process to itself
 
-    async def _next_request(self) -> Http1Exchange | None:
-        stream, deadline = self._stream, self._clock() + limits.KEEP_ALIVE_SECONDS
-        try:
-            data = await bodies.read_head(stream, deadline, heads.could_begin_request)
-            if data is not None:
-                return Http1Exchange(stream, *heads.parse_request(data), can_reset=self._can_reset)
-        except heads.BadMessage as error:
-            verdict = replies.not_understood(error)
-            self._on_malformed(verdict)
-            response, body = replies.refusal_response(verdict, None, 400)
-            stream.write(heads.response_bytes(response, b"Connection: close\r\n") + body)
-            await _discard_input(stream)
-        return None
-
-    async def _answer(self, exchange: Http1Exchange) -> None:
-        """Even if the client has gone, the request is judged and recorded; but nothing is waited for."""
-        try:
-            async with asyncio.timeout(0 if self._gone else None) as patience:
-                self._current = exchange, patience
-                await self._handle(exchange)
-        except TimeoutError:
-            self._stream.abort()
-            raise ClientFailed("it went away") from None
-        finally:
-            self._current = None
+    async def _turn_away(self, error: heads.BadMessage) -> None:
+        verdict = replies.not_understood(error)
+        self._on_malformed(verdict)
+        response, body = replies.refusal_response(verdict, None, 400)
+        self._stream.write(heads.response_bytes(response, b"Connection: close\r\n") + body)
+        await _discard_input(self._stream)
 
     def _abandon(self) -> None:
+        """Even if the client has gone, its request is judged and recorded; but nothing is waited for."""
         self._gone = True
-        if self._current is not None:
-            exchange, patience = self._current
-            # The proxy closes a lane once it has passed on both bodies; the last of an upload may lie unread.
-            if not patience.expired() and (self._can_reset or not exchange.answered):
-                patience.reschedule(0)
+        # The proxy closes a lane once it has passed on both bodies; the last of an upload may lie unread.
+        if self._current is not None and (self._can_reset or not self._current.answered):
+            self._loop.call_soon(self._give_up, self._current)
+
+    def _give_up(self, exchange: Http1Exchange) -> None:
+        if self._current is exchange and self._task is not None:
+            self._current = None
+            self._task.cancel()
 
 
 async def serve(
@@ -152,7 +157,7 @@ async def serve(
     *,
     can_reset: bool = True,
 ) -> None:
-    """Serve until the connection is over, and close it.
+    """Serve until the connection is over, and close it. If the client goes during a request, the task is cancelled.
 
     A Unix socket has no reset (`can_reset`), so on one only chunks can show that a body was cut short.
     """

@@ -48,7 +48,7 @@ class Http2Call:
         status, length = named[b":status"], named.get(b"content-length")
         if not (len(status) == 3 and status.isdigit()) or status == b"101" or not (length or b"0").isdigit():
             raise UpstreamFailed("the server's response is malformed")
-        response = Response(int(status), b"", [field for field in fields if not field[0].startswith(b":")])
+        response = Response.of(int(status), b"", [field for field in fields if not field[0].startswith(b":")])
         if response.status >= 200:
             bodiless = self._method == "HEAD" or response.status in (204, 304)
             stream.expect_body(None if bodiless or not length else int(length[:20]), ended=ended)

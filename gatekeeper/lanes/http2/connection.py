@@ -117,8 +117,9 @@ class Http2Stream:
         if not self.sent_all:
             self._unsent += data
 
-    def end(self, trailers: Headers) -> None:
+    def end(self, trailers: Headers) -> bool:
         self._ending = trailers
+        return False
 
     async def flush(self) -> None:
         while self._unsent:

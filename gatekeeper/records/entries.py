@@ -1,0 +1,58 @@
+"""The two records that a crossing leaves. docs/records.md describes their fields; one at its default is left out."""
+
+from msgspec import Struct
+
+from gatekeeper.policy.model import Severity
+
+
+class Judged(Struct, omit_defaults=True, gc=False):
+    format: int
+    id: str
+    time: str
+    node: str
+    sandbox: str
+    user: str
+    principal: str
+    labels: dict[str, str]
+    kind: str
+    host: str
+    port: int | None
+    decision: str
+    rule: str | None
+    reason: str
+    policy: str
+    address: str | None = None
+    scheme: str | None = None
+    method: str | None = None
+    path: str | None = None
+    credential: str | None = None
+    approval: str | None = None
+    approver: str | None = None
+    refs: list[str] | None = None
+    mcp_methods: list[str] | None = None
+    tools: list[str] | None = None
+    graphql: list[str] | None = None
+    cut: bool | None = None
+    repository: str | None = None
+    service: str | None = None
+    would: str | None = None
+    severity: Severity | None = None
+    about: str | None = None
+    count: int | None = None
+
+
+class Finished(Struct, omit_defaults=True, gc=False):
+    """It has the id of the record that allowed the crossing."""
+
+    format: int
+    id: str
+    time: str
+    sandbox: str
+    kind: str
+    host: str
+    port: int | None
+    decision: str
+    bytes_sent: int
+    bytes_received: int
+    status: int | None = None
+    error: str | None = None
