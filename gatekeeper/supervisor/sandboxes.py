@@ -76,7 +76,10 @@ class Sandboxes:
         return [_addition(sandbox, seat) for sandbox in self._all.values() if seat in sandbox.seats]
 
     def authorities_in_use(self) -> dict[str, Authority]:
-        return {sandbox.authority.id: sandbox.authority for sandbox in self._all.values()}
+        """By a sandbox, or by a ticket whose container is yet to start."""
+        promised = self._tickets.authorities()
+        found = [each for each in self._edition().authorities if each.id in promised]
+        return {each.id: each for each in (*found, *(sandbox.authority for sandbox in self._all.values()))}
 
     async def prepare(self, message: messages.Prepare) -> messages.Provisions:
         edition = self._edition()

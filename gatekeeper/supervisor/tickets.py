@@ -32,6 +32,9 @@ class Tickets:
         self._issued[text] = Ticket(caller, claims, authority, now + limits.TICKET_SECONDS)
         return text
 
+    def authorities(self) -> set[str]:
+        return {ticket.authority for ticket in self._issued.values() if ticket.expires > time.monotonic()}
+
     def redeem(self, text: str, caller: Caller) -> Ticket:
         """By its own user, or by a runtime that runs as the daemon's owner."""
         ticket = self._issued.get(text)

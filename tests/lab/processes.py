@@ -1,6 +1,17 @@
-"""Looking at processes through /proc."""
+"""Processes to attach, and looking at processes through /proc."""
 
+import contextlib
+import subprocess
 from pathlib import Path
+
+
+@contextlib.contextmanager
+def waiting_in_namespace(*flags, **options):
+    """A process in a network namespace of its own. It ends when its input does."""
+    words = ["unshare", "--net", *flags, "sh", "-c", "echo; exec cat"]
+    with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options) as process:
+        process.stdout.readline()
+        yield process
 
 
 def status_of(pid: int) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """`container-args` and `hook` by themselves. tests/clients/test_containers.py runs them under real runtimes."""
 
 import json
+import subprocess
 
 import pytest
 
@@ -8,6 +9,7 @@ from gatekeeper import limits
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc.messages import Caller, Claims
 from gatekeeper.supervisor.tickets import Tickets
+from tests.lab.processes import waiting_in_namespace
 from tests.lab.users import USER
 
 CONFIG = f"""
@@ -89,3 +91,21 @@ def test_a_ticket_expires(monkeypatch):
     with pytest.raises(GatekeeperError, match="get a new one"):
         tickets.redeem(tickets.issue(caller, Claims(None, {}), ""), caller)
     assert tickets.redeem(fresh, caller).caller == caller
+
+
+@pytest.mark.parametrize("is_rotated_first", [False, True])
+def test_a_ticket_serves_whether_the_ca_is_rotated_before_or_after_it(serve, tmp_path, is_rotated_first):
+    daemon = serve(CONFIG)
+    steps = [["container-args", "--json"], ["ca", "rotate"]]
+    printed = {step[0]: daemon.command(*step, check=True).stdout for step in steps[:: -1 if is_rotated_first else 1]}
+    (tmp_path / "config.json").write_text("{}")
+    (mounted := tmp_path / "mounted.pem").write_bytes((daemon.state / "trust-bundle.pem").read_bytes())
+    with waiting_in_namespace() as process:
+        annotations = json.loads(printed["container-args"])["annotations"]
+        state = json.dumps({"pid": process.pid, "bundle": str(tmp_path), "annotations": annotations})
+        daemon.command("hook", input=state, check=True)
+        fetch = ["nsenter", "-n", f"-t{process.pid}", "curl", "-sS", "--cacert", mounted, "https://api.forge.test/"]
+        subprocess.run(fetch, check=True)
+        daemon.stop()
+        serve(CONFIG)
+        subprocess.run(fetch, check=True)
