@@ -1,9 +1,11 @@
 """The control socket. Who is calling comes from the kernel, never from a message."""
 
 import asyncio
+import os
 import socket
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from gatekeeper.control.__main__ import Control
 
 
+_NAMESPACE_DEVICE = Path("/proc/self/ns/net").stat().st_dev  # now, since confinement takes /proc away
 _CALLS_PER_USER = 8  # at once, so that none can fill the supervisor's queue; the rest wait
 _STRANGERS = 64  # connections of all who are not launchers, which serve only to tell them so
 
@@ -131,6 +134,7 @@ class _Caller:
         return await self._supervisor.call(replace(message, **self._vetted(message.claims)), messages.Provisions)
 
     async def _attach(self, message: messages.Attach) -> messages.Attached:
+        _check_descriptors(message)
         return await self._supervisor.call(replace(message, **self._vetted(message.claims)), messages.Attached)
 
     async def _watch(self, message: messages.Watch) -> None:
@@ -176,6 +180,19 @@ class _Caller:
     async def _test_channel(self, message: messages.TestChannel) -> messages.Delivery:
         seconds = limits.CALL_SECONDS + limits.SERVICE_SECONDS
         return await self._control.peers["chat"].call(message, messages.Delivery, seconds)
+
+
+def _check_descriptors(message: messages.Attach) -> None:
+    """Any other sort of file could hold up the supervisor, which nothing replaces, even by being closed."""
+    if os.fstat(message.namespace.fileno()).st_dev != _NAMESPACE_DEVICE:
+        raise GatekeeperError("that is not a network namespace")
+    try:
+        if message.process is not None:
+            os.waitid(os.P_PIDFD, message.process.fileno(), os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:  # a process, then, though not a child
+        return
+    except OSError:
+        raise GatekeeperError("that is not a process") from None
 
 
 def _listing(rows: object) -> messages.Listing:

@@ -3,12 +3,21 @@
 import contextlib
 import json
 import os
+import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
+from gatekeeper.ipc import messages
+from gatekeeper.ipc.client import Client
+from gatekeeper.ipc.wire import CallFailed
+from gatekeeper.launcher.foreign import attachment
+from gatekeeper.linux.files import Descriptor
+from tests.lab.processes import waiting_in_namespace
 from tests.lab.sandbox import Sandbox
 from tests.lab.users import USER
 from tests.lab.waiting import eventually
@@ -41,16 +50,7 @@ print(answered)
 def namespace():
     """Makes processes that each wait in a network namespace of their own."""
     with contextlib.ExitStack() as stack:
-
-        def make(*flags, **options):
-            words = ["unshare", "--net", *flags, "sh", "-c", "echo; exec cat"]
-            process = stack.enter_context(
-                subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options)
-            )
-            process.stdout.readline()
-            return process
-
-        yield make
+        yield lambda *flags, **options: stack.enter_context(waiting_in_namespace(*flags, **options))
 
 
 def inside(where, *command):
@@ -146,6 +146,20 @@ def test_what_could_not_be_guarded_is_refused_with_the_reason(serve, namespace, 
         assert (done.returncode, cause in done.stderr) == (1, True), done.stderr
     assert (daemon.command("attach").returncode, running(daemon), daemon.records()) == (2, [], [])
     assert inside(linked, "nft", "list", "ruleset").stdout == ""
+
+
+@pytest.mark.parametrize(("field", "cause"), [("namespace", "not a network namespace"), ("process", "not a process")])
+def test_a_descriptor_of_another_sort_never_reaches_the_supervisor(serve, namespace, field, cause):
+    """Closing one can block: a socket's, with SO_LINGER."""
+    daemon, request = serve(CONFIG), attachment(messages.Claims(None, {}), pid=namespace().pid)
+    with Client(daemon.state / "control.sock") as client:
+        daemon.process.send_signal(signal.SIGSTOP)
+        try:
+            with pytest.raises(CallFailed, match=cause):
+                client.call(replace(request, **{field: Descriptor(socket.socket().detach())}), messages.Attached)
+        finally:
+            daemon.process.send_signal(signal.SIGCONT)
+        assert client.call(request, messages.Attached).sandbox == running(daemon)[0]["id"]
 
 
 def test_an_interface_added_later_is_no_way_out(serve, namespace):
