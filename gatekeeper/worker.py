@@ -22,6 +22,7 @@ from gatekeeper.ipc.client import Client
 from gatekeeper.ipc.wire import CallFailed, Done, Message
 from gatekeeper.lanes.roots import Roots
 from gatekeeper.linux.files import Descriptor
+from gatekeeper.linux.memory import Sweeper
 from gatekeeper.policy.judge import Judge, Policy
 from gatekeeper.records.journal import Journal
 
@@ -49,6 +50,7 @@ class Worker[S: Guarded](ABC):
         self._from_proxies = peers.get("proxy", {})
         self._proxies: dict[int, Peer] = {}
         self._homes: dict[str, int] = {}
+        self._sweeper = Sweeper()
         self.supervisor = Channel(
             link,
             "supervisor",
@@ -125,6 +127,7 @@ class Worker[S: Guarded](ABC):
         if sandbox := self.sandboxes.pop(message.sandbox, None):
             del self._homes[message.sandbox]
             await sandbox.close(message.drain)
+            self._sweeper.one_has_gone(len(self.sandboxes))
 
     async def _cut(self, message: messages.Cut) -> None:
         sandbox = self.sandboxes.get(message.sandbox)
@@ -148,7 +151,8 @@ class Worker[S: Guarded](ABC):
             sandbox.review()
 
     async def _ping(self, _: messages.Ping) -> messages.Pong:
-        return messages.Pong(list(self.journal.counts.items()) if hasattr(self, "journal") else [])
+        counts = self.journal.counts.items() if hasattr(self, "journal") else ()
+        return messages.Pong([*counts, (("heap_blocks",), sys.getallocatedblocks())])
 
 
 def _opened(terms: messages.Terms) -> tuple[Policy, Roots]:

@@ -96,6 +96,9 @@ class Metrics:
         families: list[Metric] = [GaugeMetricFamily(f"gatekeeper_{name}", *gauge) for name, gauge in gauges.items()]
         families.append(info := GaugeMetricFamily("gatekeeper_info", "What is running", labels=["version", "policy"]))
         info.add_metric([status.version, status.policy], 1)
+        families.append(heap := GaugeMetricFamily("gatekeeper_heap_blocks", "Python's blocks in use", labels=["role"]))
+        for role, blocks in _heap_blocks(status).items():
+            heap.add_metric([role], blocks)
         for name, (about, labels) in COUNTERS.items():
             families.append(counter := CounterMetricFamily(f"gatekeeper_{name}", about, labels=labels))
             for values in product(*(_VALUES[label] for label in labels)):
@@ -129,6 +132,13 @@ class Metrics:
             "outbox_messages": ("Messages not yet delivered to a channel", waiting),
             "outbox_oldest_seconds": ("The age of the oldest of them", time.time() - oldest if oldest else 0),
         }
+
+
+def _heap_blocks(status: messages.Status) -> Counter[str]:
+    blocks = Counter[str]()
+    for process in status.processes:
+        blocks += Counter({process.role: sum(count for key, count in process.counts if key == ("heap_blocks",))})
+    return blocks
 
 
 def _is_known(key: tuple[str, ...]) -> bool:

@@ -62,7 +62,7 @@ class Gatekeeper:
         errors = self.folder / f"serve-{next(self._serials)}.stderr"
         with errors.open("w") as file:
             process = self.start("serve", "-c", self.config(config), env=env, stderr=file, **options)
-        eventually(lambda: "ready" in errors.read_text() or process.poll() is not None, 60)
+        eventually(lambda: "gatekeeper: ready" in errors.read_text() or process.poll() is not None, 60)
         assert process.poll() is None, errors.read_text()
         return Daemon(self, process, errors)
 

@@ -4,11 +4,11 @@ import contextlib
 import functools
 import socket
 import ssl
-import subprocess
 
 from dnslib import DNSRecord
 
 from gatekeeper import client
+from tests.lab.processes import waiting_in_namespace
 from tests.lab.sandbox import PATIENCE, Namespace
 
 _QUERY_SECONDS = 1  # then it asks again, as a resolver does
@@ -54,12 +54,12 @@ def launched(command, name, evidence):
 
 @contextlib.contextmanager
 def attached(command, name, evidence):
-    words = ["unshare", "--net", "sh", "-c", "echo; exec cat"]
-    with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        process.stdout.readline()
-        with client.attach(pid=process.pid, principal=name, state_dir=command.state) as sandbox:
-            evidence.received.append(str(sandbox.env).encode())
-            yield Box(name, process.pid, _shared(sandbox.trust_bundle))
+    with (
+        waiting_in_namespace() as process,
+        client.attach(pid=process.pid, principal=name, state_dir=command.state) as sandbox,
+    ):
+        evidence.received.append(str(sandbox.env).encode())
+        yield Box(name, process.pid, _shared(sandbox.trust_bundle))
 
 
 @functools.cache

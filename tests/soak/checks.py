@@ -4,9 +4,11 @@ import base64
 import signal
 from collections import Counter
 
-from tests.soak.evidence import BROKERED, KINDS, ROLES, TERMINATED, TUNNELLED, Census, Evidence, Round, Span, Wave
+from tests.soak.evidence import BROKERED, KINDS, ROLES, TERMINATED, TUNNELLED, Evidence, Round, Span, Wave
 
-MEMORY_SLACK = 16 << 20  # for each process: caches with fixed bounds, and pages that are only partly free
+MEMORY_SLACK = 24 << 20  # for caches with fixed bounds, and pages that are only partly free
+KEPT_SHARE = 0.4  # of what the proxies or the broker grew by
+BLOCK_SLACK = 3000  # less than one for each connection
 READY = "gatekeeper: ready"
 HOSTILE_ACTS = ("queries", "packets", "connections", "requests", "stalled", "slow readers", "turned away")
 _SYMPTOMS = {"disk": "cannot write its records", "resolver": "cannot resolve", "chat": "trying again"}
@@ -114,15 +116,19 @@ def neighbours_not_served(evidence: Evidence, wave: Wave, connections: int):
         yield f"only {wave.still_open} of {connections} connections stayed open"
 
 
-def not_given_back(baseline: Census, after: Census):
-    if after.keys() != baseline.keys():
-        yield f"the processes were {sorted(baseline)}, and are {sorted(after)}"
-    for pid in baseline.keys() & after.keys():
-        old, new = baseline[pid], after[pid]
+def not_given_back(wave: Wave):
+    """Python cannot return a page while another in its arena is in use. So more may stay resident, if it is empty."""
+    for role, old in wave.baseline.items():
+        peak, new = wave.peak[role], wave.after[role]
+        if new.pids != old.pids:
+            yield f"{role} was replaced"
         if new.descriptors > old.descriptors:
-            yield f"{old.role} had {old.descriptors} descriptors, and has {new.descriptors}"
-        if new.memory > old.memory + MEMORY_SLACK:
-            yield f"{old.role} had {old.memory >> 20} MiB, and has {new.memory >> 20}"
+            yield f"{role} had {old.descriptors} descriptors, and has {new.descriptors}"
+        if role in ("proxy", "broker") and new.blocks > old.blocks + BLOCK_SLACK:
+            yield f"{role} had {old.blocks} blocks in use, and has {new.blocks}"
+        empty = (peak.memory - old.memory) * KEPT_SHARE if role in ("proxy", "broker") else 0
+        if new.memory > old.memory + max(MEMORY_SLACK, empty):
+            yield f"{role} had {old.memory >> 20} MiB, and has {new.memory >> 20}"
 
 
 def is_excusable_end(status: int, printed: str, lost_a_worker_while_starting: bool) -> bool:

@@ -68,14 +68,15 @@ class Evidence:
 
 
 class Usage(NamedTuple):
-    """Of one process."""
+    """Of all the processes of one role."""
 
-    role: str
+    pids: tuple[int, ...]
     memory: int  # resident bytes
     descriptors: int
+    blocks: int  # in use in Python's heap; the supervisor does not tell
 
 
-type Census = dict[int, Usage]  # by process id
+type Census = dict[str, Usage]
 
 
 @dataclass

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from tests.soak import checks
@@ -18,6 +18,7 @@ from tests.soak.stage import wait_for
 from tests.soak.traffic import HELD, Traffic
 
 _SETTLING_SECONDS = 20
+_SWEEP_SECONDS = 1.5  # the workers clear up a second after their sandboxes have gone
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,14 @@ def run(stage, load: Load) -> Wave:
     _warm_up(stage, traffic)
     wave = _wave(stage, traffic, load)
     stage.let_chat_catch_up()
-    wait_for(lambda: not any(checks.not_given_back(wave.baseline, service.census())), _SETTLING_SECONDS, 0.5)
-    return replace(wave, after=service.census())
+
+    def is_settled():
+        time.sleep(_SWEEP_SECONDS)
+        wave.after = service.census()
+        return not any(checks.not_given_back(wave))
+
+    wait_for(is_settled, _SETTLING_SECONDS)
+    return wave
 
 
 def _warm_up(stage, traffic):
@@ -52,6 +59,8 @@ def _warm_up(stage, traffic):
             for box in (one, two):
                 traffic.run(kind, box, stage.chance)
     stage.let_chat_catch_up()
+    stage.service.census()
+    time.sleep(_SWEEP_SECONDS)
 
 
 def _wave(stage, traffic, load) -> Wave:

@@ -33,10 +33,15 @@ def of_load(evidence: Evidence, load, wave: Wave) -> Report:
         return _spread([each.ended - each.began for each in served if each.kind != "approval"])
 
     def usage(role):
-        stages = [[u for u in census.values() if u.role == role] for census in (wave.baseline, wave.peak, wave.after)]
-        memory = " / ".join(str(sum(usage.memory for usage in each) >> 20) for each in stages)
-        descriptors = " / ".join(f"{sum(usage.descriptors for usage in each):,}" for each in stages)
-        return f"{memory} MiB, {descriptors} descriptors"
+        stages = [census[role] for census in (wave.baseline, wave.peak, wave.after)]
+        units = {
+            "MiB": [each.memory >> 20 for each in stages],
+            "descriptors": [each.descriptors for each in stages],
+            "blocks": [each.blocks for each in stages],
+        }
+        return "; ".join(
+            " / ".join(f"{n:,}" for n in found) + f" {unit}" for unit, found in units.items() if any(found)
+        )
 
     figures = {
         "Sandboxes": f"{len(wave.sandboxes)} and a hostile one",
@@ -49,7 +54,7 @@ def of_load(evidence: Evidence, load, wave: Wave) -> Report:
     }
     findings = {
         "Neighbours not served": checks.neighbours_not_served(evidence, wave, load.connections),
-        "Not back at the baseline": checks.not_given_back(wave.baseline, wave.after),
+        "Not back at the baseline": checks.not_given_back(wave),
         "Gaps in the run": checks.gaps_in_the_load(evidence, wave, load.least),
     }
     return _report(evidence, figures, findings)

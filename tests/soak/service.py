@@ -13,8 +13,9 @@ from gatekeeper.state import StateDir
 from tests.lab.browser import LISTEN
 from tests.lab.chat import SECRETS, WEBHOOK
 from tests.lab.daemon import Gatekeeper
+from tests.lab.metrics import METRICS, metrics
 from tests.lab.processes import descendants, is_running, status_of
-from tests.soak.evidence import BROKERED, TERMINATED, TUNNELLED, Census, Usage
+from tests.soak.evidence import BROKERED, ROLES, TERMINATED, TUNNELLED, Census, Usage
 
 APPROVER = "U012LEAD"
 
@@ -33,7 +34,7 @@ _RULES = f"""
     approvers: [lead]
     notify: [{{{WEBHOOK}}}]
     web: {{listen: "{LISTEN}"}}
-    daemon: {{proxies: 2, drain: 1s}}
+    daemon: {{proxies: 2, drain: 1s, metrics: "{METRICS}"}}
 """
 
 
@@ -97,9 +98,9 @@ class Service:
         return False
 
     def census(self) -> Census:
-        return {
-            each.pid: _usage(each.role, each.pid) for each in self.call(messages.GetStatus(), messages.Status).processes
-        }
+        scraped = metrics()
+        blocks = {role: 0 if role == "supervisor" else int(scraped["heap_blocks", role]) for role in ROLES}
+        return {role: _usage(tuple(self.pids(role)), blocks[role]) for role in ROLES}
 
     def records(self) -> list[dict]:
         return list(read_all(self.state, self.state.audit, lambda *_: None))  # `log verify` judges torn lines
@@ -115,5 +116,6 @@ def _words(pid) -> list[str]:
     return []
 
 
-def _usage(role, pid) -> Usage:
-    return Usage(role, int(status_of(pid)["VmRSS"].split()[0]) << 10, len(list(Path(f"/proc/{pid}/fd").iterdir())))
+def _usage(pids, blocks) -> Usage:
+    memory = sum(int(status_of(pid)["VmRSS"].split()[0]) << 10 for pid in pids)
+    return Usage(pids, memory, sum(len(list(Path(f"/proc/{pid}/fd").iterdir())) for pid in pids), blocks)

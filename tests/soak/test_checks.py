@@ -16,8 +16,10 @@ SECRET = "canary-0123456789abcdef"
 TUNNEL = "t1.cdn.forge.test"
 ASKED = "/ask/box/7"
 MIB = 1 << 20
-CENSUS = {10: Usage("proxy", 50 * MIB, 20)}
-WAVE = Wave(["box"], (0, 1), (1, 4), 4, dict.fromkeys(checks.HOSTILE_ACTS, 1), CENSUS, CENSUS, CENSUS)
+IDLE = Usage((10,), 50 * MIB, 20, 100_000)
+CENSUS = dict.fromkeys(ROLES, IDLE)
+PEAK = dict.fromkeys(ROLES, Usage((10,), 250 * MIB, 4000, 900_000))
+WAVE = Wave(["box"], (0, 1), (1, 4), 4, dict.fromkeys(checks.HOSTILE_ACTS, 1), CENSUS, PEAK, CENSUS)
 LOAD = Load(connections=4, least=1)
 ROUNDS = [Round(ROLES, 1, outage, (1, 4)) for outage in OUTAGES]
 
@@ -130,14 +132,29 @@ def test_doctored_evidence_fails_its_own_check_and_no_other(evidence, name, doct
     [
         ("Neighbours not served", {"sandboxes": ["box", "starved"]}),
         ("Neighbours not served", {"still_open": 3}),
-        ("Not back at the baseline", {"after": {10: Usage("proxy", 50 * MIB, 21)}}),
-        ("Not back at the baseline", {"after": {10: Usage("proxy", 50 * MIB + checks.MEMORY_SLACK + 1, 20)}}),
-        ("Not back at the baseline", {"after": {11: CENSUS[10]}}),
         *(("Gaps in the run", {"hostile": WAVE.hostile | {act: 0}}) for act in checks.HOSTILE_ACTS),
     ],
 )
 def test_a_doctored_wave_fails(evidence, name, change):
     assert failing(report.of_load(evidence, LOAD, replace(WAVE, **change))) == {name}
+
+
+@pytest.mark.parametrize(
+    ("role", "change", "passes"),
+    [
+        ("proxy", {"descriptors": 21}, False),
+        ("chat", {"pids": (11,)}, False),
+        ("broker", {"blocks": 104_000}, False),
+        ("broker", {"blocks": 101_000}, True),
+        ("proxy", {"memory": 140 * MIB}, False),
+        ("proxy", {"memory": 120 * MIB}, True),
+        ("control", {"memory": 80 * MIB}, False),
+        ("control", {"memory": 60 * MIB}, True),
+    ],
+)
+def test_what_a_process_may_keep(evidence, role, change, passes):
+    wave = replace(WAVE, after=CENSUS | {role: IDLE._replace(**change)})
+    assert failing(report.of_load(evidence, LOAD, wave)) == (set() if passes else {"Not back at the baseline"})
 
 
 def test_one_failed_errand_fails_the_load(evidence):

@@ -116,15 +116,14 @@ class Traffic:
         if (approval := self._awaited(reply)) is None:
             return _outcome(reply, path)
         self._evidence.approved[path] = approval
-        self._spent.append((box, route, path))
-        if problem := self._decide(approval, "approve", by_chat=chance.random() < 0.5):
-            return "failed", problem
+        problem = self._decide(approval, "approve", by_chat=chance.random() < 0.5)  # it may have worked even so
         with ThreadPoolExecutor(_RACERS) as pool:
             replies = list(pool.map(lambda _: self._replay(box, route, path), range(chance.randint(1, _RACERS))))
+        self._spent.append((box, route, path))
         for reply in replies:
             self._withdraw(reply)
         outcomes = [_outcome(reply, path) for reply in replies if reply]
-        return ("served", "") if ("served", "") in outcomes else ("failed", str(outcomes))
+        return ("served", "") if ("served", "") in outcomes else ("failed", f"{problem} {outcomes}")
 
     def _post(self, box, route, path):
         with Line(box, *route, self._evidence.received) as line:

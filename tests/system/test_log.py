@@ -144,6 +144,6 @@ def test_whatever_is_killed_every_request_that_arrived_has_its_record(serve, wor
     done.set()
     for sender in senders:
         sender.join()
-    recorded = {(crossing["host"], crossing["path"]) for crossing in daemon.crossings(decision="allow")}
+    recorded = {(each["host"], each.get("path")) for each in logged(daemon, "--decision", "allow")}  # past a torn line
     assert {(seen.headers["Host"], seen.target) for seen in world.forge.requests} <= recorded
     assert daemon.command("log", "verify").returncode == 0

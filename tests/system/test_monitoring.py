@@ -3,12 +3,9 @@
 import os
 import signal
 import socket
-import urllib.error
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
-from prometheus_client.parser import text_string_to_metric_families
-
+from tests.lab.metrics import fetch, metrics
 from tests.lab.waiting import eventually
 
 CONFIG = """
@@ -22,24 +19,6 @@ CONFIG = """
 """
 
 
-def fetch(path):
-    try:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:9470{path}") as reply:
-            return reply.status, reply.read().decode()
-    except urllib.error.HTTPError as error:
-        return error.code, ""
-
-
-def metrics():
-    """From a moment when every process answered."""
-    return eventually(lambda: (found := scrape()).get(("healthy",)) and found, 60)
-
-
-def scrape():
-    samples = (sample for family in text_string_to_metric_families(fetch("/metrics")[1]) for sample in family.samples)
-    return {(sample.name.removeprefix("gatekeeper_"), *sample.labels.values()): sample.value for sample in samples}
-
-
 def test_metrics_count_what_happened_and_no_sandbox_can_add_a_series(serve):
     daemon = serve(CONFIG)
     before, box = metrics(), daemon.sandbox("--label", "team=infra")
@@ -48,7 +27,9 @@ def test_metrics_count_what_happened_and_no_sandbox_can_add_a_series(serve):
     box.request("POST", "https://api.forge.test/"), box.resolve("paste.example")
     after = metrics()
     assert after.keys() == before.keys()
-    assert {key: value for key, value in after.items() if value != before[key] and key[0] != "bytes_total"} == {
+    assert all(after["heap_blocks", role] > 0 for role in ("proxy", "broker", "control"))
+    varying = "bytes_total", "heap_blocks"
+    assert {key: value for key, value in after.items() if value != before[key] and key[0] not in varying} == {
         ("sandboxes",): 1,
         ("approvals_pending",): 1,
         ("crossings_total", "allow", "http"): 2,

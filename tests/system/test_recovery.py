@@ -1,4 +1,4 @@
-"""Getting over a kill or a full disk with nothing lost or repeated."""
+"""Getting over a kill, a full disk or a crowd, with nothing lost, repeated or kept."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from tests.lab.approvals import held
 from tests.lab.browser import LISTEN, Visitor
 from tests.lab.chat import SECRETS, WEBHOOK, Receiver
 from tests.lab.disk import filled, small_disk
-from tests.lab.processes import is_running
+from tests.lab.processes import is_running, status_of
 from tests.lab.waiting import eventually
 
 CONFIG = f"""
@@ -117,3 +117,21 @@ def test_control_can_be_replaced_while_the_disk_is_full(disk, serve):
         replace_control(daemon)
     daemon.approve(approval)
     assert box.get("https://api.forge.test/").status == 200
+
+
+def test_a_proxy_gives_memory_back_once_a_busy_sandbox_has_gone(serve):
+    daemon = serve("rules: [{name: docs, hosts: [docs.forge.test], tls: terminate}]\ndaemon: {proxies: 1}\n")
+    box, proxy = daemon.sandbox(), daemon.pids()["proxy"]
+
+    def resident():
+        return int(status_of(proxy)["VmRSS"].split()[0])
+
+    assert box.get("https://docs.forge.test/").status == 200
+    before = resident()
+    with contextlib.ExitStack() as stack:
+        for _ in range(400):
+            stack.enter_context(box.tls("docs.forge.test"))
+        assert box.get("https://docs.forge.test/").status == 200
+        grown = resident() - before
+    box.end()
+    eventually(lambda: resident() - before < grown / 2)
