@@ -39,6 +39,7 @@ class Credential:
         self._token = Renewing(self._trade)
         self._aws_keys = Renewing(self._read_aws_keys)
         self._recent: dict[tuple[bytes, ...], tuple[bytes, ...]] = {}
+        self._prepared: tuple[bytes, str, Injection] | None = None
         self._spellings: tuple[bytes, ...] = ()
         self._narrowed: dict[tuple[str, ...] | None, Credential] = {}
 
@@ -68,7 +69,9 @@ class Credential:
             raise UpstreamFailed(f"credential '{self._name}' has no token: {error}") from None
         except GatekeeperError as error:
             raise UpstreamFailed(f"the source of credential '{self._name}' {error}") from None
-        return injection_of(self.spec, secret, placeholder)
+        if self._prepared is None or self._prepared[:2] != (secret, placeholder):
+            self._prepared = secret, placeholder, injection_of(self.spec, secret, placeholder)
+        return self._prepared[2]
 
     def spellings(self, injection: Injection) -> tuple[bytes, ...]:
         """Of its secrets, and of those that they replaced, which may still be valid."""

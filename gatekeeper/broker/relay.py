@@ -53,7 +53,8 @@ class BrokerRelay(Relay):
             return screen(scrubber, response, body)
 
         async def fetch() -> Injection:
-            if self.keyring.credentials[name].spec != configured:  # its source may now give a secret for another host
+            current = self.keyring.credentials[name].spec
+            if current is not configured and current != configured:  # its source may now be another host's
                 raise Refused(
                     refusal("the rules were reloaded, and its credential is another", "Send it again.", "low")
                 )

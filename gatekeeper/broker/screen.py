@@ -18,13 +18,13 @@ _OF_COMPRESSED = re.compile(
     rb"content-(encoding|length|md5)|((content|repr)-)?digest|x-amz-checksum-.*|x-goog-hash", re.IGNORECASE
 )
 _ENVELOPED = re.compile(rb"application/(grpc(-web)?(\+[\w.-]+)?|connect\+[\w.-]+) *(;.*)?", re.IGNORECASE)
+_NOT_PLAIN = re.compile(rb"content-(?:encoding|type:[ \t]*application/(?:grpc|connect))")
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
 
 def screen(scrubber: Scrubber, response: Response, body: Body) -> tuple[Response, Body]:
-    lowered = response.lines.lower()
-    is_usual = not (b"content-encoding" in lowered or b"/grpc" in lowered or b"/connect+" in lowered)
-    if is_usual and response.status != 101 and not scrubber.finds(response.reason + response.lines):
+    is_usual = response.status != 101 and not _NOT_PLAIN.search(response.lines.lower())
+    if is_usual and not scrubber.finds(response.reason + response.lines):
         return response, _Scrubbed(body, scrubber, scrubber)
 
     headers = _scrub_fields(scrubber, response.headers)

@@ -47,12 +47,12 @@ class Scrubber:
         self._held = b""
 
     def finds(self, data: bytes) -> bool:
-        return any(map(data.__contains__, self._secrets))
+        return max(map(data.find, self._secrets), default=-1) >= 0
 
     def whole(self, data: bytes) -> bytes:
         """Scrub a complete value, such as a header."""
         for secret in self._secrets:
-            if secret in data:
+            if data.find(secret) >= 0:  # `in` is slower: it first tries the secret as a number
                 data = data.replace(secret, b"*" * len(secret))
                 self._on_found()
         return data

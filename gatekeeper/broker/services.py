@@ -10,7 +10,7 @@ from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc import messages
 from gatekeeper.ipc.channel import Peer
 from gatekeeper.ipc.wire import UpstreamFailed
-from gatekeeper.lanes.exchange import WholeBody
+from gatekeeper.lanes.exchange import whole_body
 from gatekeeper.lanes.http1.client import Http1Call
 from gatekeeper.lanes.roots import Roots
 from gatekeeper.lanes.stream import Stream
@@ -63,7 +63,7 @@ class Services:
         try:
             if request.scheme == "https":
                 await stream.start_tls(self._roots.context(http2=False), request.host)
-            sink = await call.start(request, WholeBody(data), limits.SERVICE_SECONDS)
+            sink = await call.start(request, whole_body(data), limits.SERVICE_SECONDS)
             sink.write(data)
             await sink.flush()
             response, body = await call.response()

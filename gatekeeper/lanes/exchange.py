@@ -120,15 +120,13 @@ class Call(Protocol):
     def release(self, *, complete: bool) -> None: ...
 
 
-class WholeBody:
-    """A body that is already in memory."""
+class ArrivedBody(Struct, gc=False):
+    """A body that is already in memory. It is `done` from the start only if it is sized and empty."""
 
-    trailers = NO_TRAILERS
-
-    def __init__(self, data: bytes = b"", *, sized: bool = True) -> None:
-        self.sized = sized
-        self.done = sized and not data
-        self._data = data
+    _data: bytes
+    done: bool
+    sized: bool = True
+    trailers: Headers = []
 
     def take(self) -> bytes:
         data, self._data, self.done = self._data, b"", True
@@ -138,4 +136,8 @@ class WholeBody:
         return
 
 
-NO_BODY = WholeBody()
+def whole_body(data: bytes, *, sized: bool = True) -> ArrivedBody:
+    return ArrivedBody(data, sized and not data, sized)
+
+
+NO_BODY = whole_body(b"")

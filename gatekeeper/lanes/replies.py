@@ -5,7 +5,7 @@ from http import HTTPStatus
 
 import msgspec
 
-from gatekeeper.lanes.exchange import Exchange, Response, WholeBody
+from gatekeeper.lanes.exchange import Exchange, Response, whole_body
 from gatekeeper.policy.model import Headers, Verdict, refusal
 from gatekeeper.policy.names import INTERNAL_NAME
 
@@ -64,7 +64,7 @@ async def send_reply(exchange: Exchange, reply: tuple[Response, bytes]) -> None:
         exchange.abort()
         return
     response, data = reply
-    sink = exchange.respond(response, WholeBody(data))
+    sink = exchange.respond(response, whole_body(data))
     sink.write(data)
     sink.end([])
     await sink.flush()

@@ -1,8 +1,4 @@
-"""A connection with bounded buffers, timeouts and optional TLS.
-
-TLS is done here, over memory buffers, because asyncio's transport cannot start from a ClientHello that
-has been read already, and closes both directions when the peer closes one.
-"""
+"""A connection with bounded buffers, timeouts and optional TLS."""
 
 import asyncio
 import errno
@@ -19,6 +15,7 @@ from gatekeeper import limits
 from gatekeeper.ipc.wire import UpstreamFailed
 from gatekeeper.lanes.fairness import Buffers
 from gatekeeper.lanes.hangup import HangupWatch
+from gatekeeper.lanes.tls import Tls, described
 
 _NO_LINGER = struct.pack("ii", 1, 0)
 _SMALL_BYTES = 16 * limits.KIB  # less than this waits for the end of the loop's turn, to leave with others
@@ -62,7 +59,7 @@ class Stream(asyncio.Protocol):
         self._departures = _departures.setdefault(self._loop, [])
         self._departing = False
         self._failure: str | None = None
-        self._tls: ssl.SSLObject | None = None
+        self._tls: Tls | None = None
         self._reading_paused = self._writing_paused = self._closed = False
         self._reader: asyncio.Future[None] | None = None
         self._writer: asyncio.Future[None] | None = None
@@ -103,7 +100,7 @@ class Stream(asyncio.Protocol):
 
     @property
     def protocol(self) -> str | None:
-        return self._tls.selected_alpn_protocol() if self._tls else None
+        return self._tls.protocol if self._tls else None
 
     def when_gone(self, callback: Callable[[], object]) -> None:
         """Have it called once the peer can no longer be answered. Closing its sending side is not that."""
@@ -190,20 +187,16 @@ class Stream(asyncio.Protocol):
 
     async def start_tls(self, context: ssl.SSLContext, server_name: str | None = None) -> None:
         """Shake hands: as a client if given a name to verify, else as a server."""
-        self._ciphertext_in, self._ciphertext_out = ssl.MemoryBIO(), ssl.MemoryBIO()
-        tls = context.wrap_bio(self._ciphertext_in, self._ciphertext_out, server_name is None, server_name)
+        tls = Tls(context, server_name)
         deadline = self._loop.time() + limits.HANDSHAKE_SECONDS
         while True:
-            self._ciphertext_in.write(self.take())
             try:
-                tls.do_handshake()
-                break
-            except ssl.SSLWantReadError:
-                pass
+                if tls.shake_hands(self.take()):
+                    break
             except ssl.SSLError as error:
-                raise self.fault(_describe(error)) from None
+                raise self.fault(described(error)) from None
             finally:
-                self._send_ciphertext()
+                self._send_ciphertext(tls.output())
             if not await self.wait(deadline):
                 raise self.fault("the connection was closed during the TLS handshake")
         self._tls = tls
@@ -218,11 +211,7 @@ class Stream(asyncio.Protocol):
             return
         self.send()
         if self._tls is not None:
-            unread = self._ciphertext_in.read()  # `unwrap` would take application data for an error
-            with suppress(ssl.SSLError):
-                self._tls.unwrap()
-            self._ciphertext_in.write(unread)
-            self._send_ciphertext()
+            self._send_ciphertext(self._tls.farewell())
         with suppress(OSError):
             self._transport.write_eof()
 
@@ -232,9 +221,7 @@ class Stream(asyncio.Protocol):
         if self._closed:
             return
         if self._tls is not None and notify:
-            with suppress(ssl.SSLError):
-                self._tls.unwrap()
-            self._send_ciphertext()
+            self._send_ciphertext(self._tls.farewell())
         self._closed = True
         self._transport.close()
         self._watch_clock()  # a peer that never reads must not hold the descriptor
@@ -263,11 +250,13 @@ class Stream(asyncio.Protocol):
         if self.ended:
             return
         self._last_active = self._loop.time()
-        if self._tls is None:
+        if (tls := self._tls) is not None:
+            data = tls.decrypt(data)
+            if tls.ended:
+                self._failure, self.ended = tls.failure or self._failure, True
+        if data:
             self._received.append(data)
             self.buffered += len(data)
-        else:
-            self._decrypt(self._tls, data)
         if len(self._received) > _PIECES:
             self._received[:] = [b"".join(self._received)]
         if self.buffered > limits.UNCOUNTED_BYTES:
@@ -360,13 +349,10 @@ class Stream(asyncio.Protocol):
         self._unsent.clear()
         self._unsent_bytes = 0
         self._last_active = self._loop.time()
-        if self._tls is None:
-            return data
         try:
-            self._tls.write(data)
+            return data if self._tls is None else self._tls.encrypt(data)
         except ssl.SSLError as error:
-            raise self.fault(_describe(error)) from None
-        return self._ciphertext_out.read()
+            raise self.fault(described(error)) from None
 
     def _count(self) -> None:
         """Tell the sandbox's account what waits here, in both directions."""
@@ -397,28 +383,10 @@ class Stream(asyncio.Protocol):
                     break
                 self.data_received(data)
 
-    def _decrypt(self, tls: ssl.SSLObject, data: bytes) -> None:
-        ciphertext = self._ciphertext_in
-        ciphertext.write(data)
-        try:
-            while ciphertext.pending:
-                plaintext = tls.read(1 << 14)  # one whole record
-                if not plaintext:
-                    self.ended = True
-                    break
-                self._received.append(plaintext)
-                self.buffered += len(plaintext)
-        except ssl.SSLWantReadError:
-            pass
-        except ssl.SSLZeroReturnError:
-            self.ended = True
-        except ssl.SSLError as error:
-            self._failure, self.ended = _describe(error), True
-
-    def _send_ciphertext(self) -> None:
-        if self._ciphertext_out.pending and not self._closed:
+    def _send_ciphertext(self, data: bytes) -> None:
+        if data and not self._closed:
             with suppress(RuntimeError):  # the sending side has been shut already
-                self._transport.write(self._ciphertext_out.read())
+                self._transport.write(data)
 
     def _wake_reader(self) -> None:
         if self._reader is not None and not self._reader.done():
@@ -453,9 +421,3 @@ class Stream(asyncio.Protocol):
         else:
             self._failure, self.ended = "it stopped reading", True
             self.abort()
-
-
-def _describe(error: ssl.SSLError) -> str:
-    if isinstance(error, ssl.SSLCertVerificationError):
-        return f"the server's certificate was not accepted: {error.verify_message}"
-    return f"TLS failed: {(getattr(error, 'reason', None) or 'unknown error').lower().replace('_', ' ')}"

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from gatekeeper import limits
 from gatekeeper.lanes.allowance import Share
-from gatekeeper.lanes.exchange import Body, Exchange, WholeBody
+from gatekeeper.lanes.exchange import Body, Exchange, whole_body
 from gatekeeper.lanes.transfer import CONTINUE
 from gatekeeper.policy.content import BodyNeeded, Content
 from gatekeeper.policy.model import Headers, Refused, Verdict
@@ -100,7 +100,7 @@ class Upload(Struct):
             return source
         if not source.done:
             return _Resumed(bytes(self.kept), source)
-        whole = WholeBody(bytes(self.kept), sized=source.sized)
+        whole = whole_body(bytes(self.kept), sized=source.sized)
         whole.trailers = source.trailers
         return whole
 

@@ -48,7 +48,9 @@ class OwnKeys:
             or (sparing is not None and find_in_header(sparing, value))
         ]
         path, _, query = request.target.partition("?")
-        pairs = query.split("&") if query else []
+        if not query:
+            return replace(request, headers=headers)
+        pairs = query.split("&")
         kept = [pair for pair in pairs if self._parameters.isdisjoint(map(_folded, _NAME.findall(pair)))]
         target = request.target if kept == pairs else f"{path}?{'&'.join(kept)}" if kept else path
         return replace(request, headers=headers, target=target)

@@ -9,7 +9,7 @@ _METHOD_OVERRIDES = frozenset({b"x-http-method-override", b"x-http-method", b"x-
 def method_readings(request: Request) -> list[str]:
     methods = [request.method]
     for name, value in request.headers:
-        if name[:1] in b"xX" and name.lower().replace(b"_", b"-") in _METHOD_OVERRIDES:
+        if name[:1] in (b"x", b"X") and name.lower().replace(b"_", b"-") in _METHOD_OVERRIDES:
             method = value.decode("latin-1").upper()
             if method not in methods:
                 methods.append(method)

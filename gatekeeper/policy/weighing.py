@@ -90,7 +90,10 @@ class Scales:
         verdicts = []
         content.weighed = 0
         try:
-            pending = iter(self.readings(content.request, now))
+            first, *others = self.readings(content.request, now)
+            if not others:
+                return self._decide(first, content)
+            pending = iter((first, *others))
             for facts in pending:
                 verdicts.append(self._decide(facts, content))
                 if verdicts[-1].decision == "deny":
@@ -99,7 +102,7 @@ class Scales:
             return refusal(f"{error}, which could take it past a rule", "Send the request in its plain form.")
         except _Failed as failed:
             return failed.verdict
-        return verdicts[0] if len(verdicts) == 1 else self._agreed(verdicts)
+        return self._agreed(verdicts)
 
     def readings(self, request: Request, now: float) -> list[Facts]:
         """The first is the request as it was sent. Raises AmbiguousPath."""
@@ -116,8 +119,12 @@ class Scales:
         headers = header_readings(request) if "request.headers" in reads else [{}]
         if len(methods) > 2:
             raise AmbiguousPath("the request's method-override headers disagree")
-        if len(paths[0]) * len(methods) * len(paths) * len(headers) > _WEIGHED_PATH_CHARACTERS:
+        ways = len(methods) * len(paths) * len(headers)
+        if len(paths[0]) * ways > _WEIGHED_PATH_CHARACTERS:
             raise AmbiguousPath("the path can be read in too many ways for its length")
+        if ways == 1:
+            facts["request.method"], facts["request.path"], facts["request.headers"] = methods[0], paths[0], headers[0]
+            return [facts]
         return [
             {**facts, "request.method": method, "request.path": path, "request.headers": fields}
             for method, path, fields in product(methods, paths, headers)

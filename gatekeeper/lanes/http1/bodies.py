@@ -18,12 +18,11 @@ async def read_head(
     """The bytes up to and including the blank line. None if the stream ends before they begin."""
     data = b""
     while await stream.wait(deadline):
-        searched = max(0, len(data) - 2) if data else 0
+        searched = max(0, len(data) - 2)
         data = data + stream.take() if data else stream.take().lstrip(b"\r\n")
         if end := HEAD_END.search(data, searched, limits.HTTP_HEAD_BYTES):
-            if (size := end.end()) < len(data):
-                stream.put_back(data[size:])
-            return data[:size]
+            stream.put_back(data[end.end() :])
+            return data[: end.end()]
         if len(data) >= limits.HTTP_HEAD_BYTES:
             raise BadMessage(f"its head is larger than {limits.HTTP_HEAD_BYTES} bytes")
         if plausible is not None and searched < 1024 and not plausible(data):

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from gatekeeper.ipc.wire import UpstreamFailed
-from gatekeeper.lanes.exchange import NO_BODY, Body, Response, Sink
-from gatekeeper.lanes.http1 import bodies, heads
+from gatekeeper.lanes.exchange import NO_BODY, ArrivedBody, Body, Response, Sink
+from gatekeeper.lanes.http1 import bodies, heads, usual
 from gatekeeper.lanes.stream import Stream
 from gatekeeper.policy.model import Request
 
@@ -47,11 +47,13 @@ class Http1Call(Struct):
             raise UpstreamFailed("the server closed the connection without answering")
         self.heard = True
         data = stream.take()
-        if usual := heads.usual_response(data):
-            response, length, size = usual
-            stream.put_back(data[size:])
+        if found := usual.response(data):
+            response, length, size = found
             if self._method == "HEAD" or response.status in (204, 304):
-                return response, NO_BODY
+                length = 0
+            if len(data) - size == length:
+                return response, ArrivedBody(data[size:], not length)
+            stream.put_back(data[size:])
             return response, bodies.ChunkedBody(stream) if length is None else bodies.SizedBody(stream, length)
         stream.put_back(data)
         try:

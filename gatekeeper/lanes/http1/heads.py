@@ -21,7 +21,7 @@ _STATUS_LINE = re.compile(rb"HTTP/1\.([01]) ([1-9][0-9]{2})(?: ([\t\x20-\x7e\x80
 _LINE_END = re.compile(rb"\r?\n")
 _FOLD = re.compile(rb"\r\n[ \t]+")
 
-_HOP_BY_HOP = frozenset(
+HOP_BY_HOP = frozenset(
     {
         b"connection",
         b"keep-alive",
@@ -34,22 +34,8 @@ _HOP_BY_HOP = frozenset(
 )
 # Some servers read '_' in a name as '-'.
 _LOOKALIKES = frozenset({b"content_length", b"transfer_encoding"})
-_NOT_FORWARDED = _HOP_BY_HOP | _LOOKALIKES | {b"host", b"expect", b"proxy-authorization", grants.HEADER}
+NOT_FORWARDED = HOP_BY_HOP | _LOOKALIKES | {b"host", b"expect", b"proxy-authorization", grants.HEADER}
 _OPTIONAL_UPGRADES = (b"h2c", b"tls/")  # clients that offer these carry on without them
-_ONLY_KEEP_ALIVE = {b"connection": [b"keep-alive"]}
-
-# The head of a final response in its usual form: well-formed lines, of which exactly one says where the body ends,
-# and of which only those that keep the connection alive concern this hop. Anything else is left to llhttp.
-_TEXT = rb"[\t\x20-\x7e\x80-\xff]*+"
-_PASSED = rb"((?:(?!(?i:%b):)[-!#$%%&'*+.^_`|~0-9A-Za-z]++:%b\r\n)*+)" % (
-    b"|".join(sorted(_HOP_BY_HOP | {b"content-length"})),
-    _TEXT,
-)
-_DROPPED = rb"(?:(?i:connection: keep-alive|keep-alive:%b)\r\n){0,2}+" % _TEXT
-_FRAMED = rb"(?:((?i:content-length): (0|[1-9][0-9]{0,17})\r\n)|(?i:transfer-encoding: chunked)\r\n)"
-_USUAL_RESPONSE = re.compile(
-    rb"HTTP/1\.1 ([2-9][0-9]{2}) (%b)\r\n%b\r\n" % (_TEXT, _FRAMED.join([_PASSED + _DROPPED + _PASSED] * 2))
-)
 
 
 class BadMessage(ValueError):
@@ -93,7 +79,7 @@ def parse_request(data: bytes, *, host_required: bool = True) -> tuple[RequestHe
     if line is None:
         raise BadMessage("it does not begin with an HTTP/1.1 request line")
     http10 = line[3] == b"0"
-    headers, own, length = _sort_fields(parse_fields(data[line.end() :]), _NOT_FORWARDED)
+    headers, own, length = _sort_fields(parse_fields(data[line.end() :]), NOT_FORWARDED)
     hosts = own.pop(b"host", ())
     if len(hosts) > 1 or (host_required and not hosts and not http10):
         raise BadMessage("it must have exactly one Host header")
@@ -101,7 +87,7 @@ def parse_request(data: bytes, *, host_required: bool = True) -> tuple[RequestHe
         head = RequestHead(line[1].decode(), line[2].decode(), hosts[0].decode("latin-1") if hosts else None, headers)
     except UnicodeDecodeError:
         raise BadMessage("its target is not UTF-8") from None
-    if not own or (own == _ONLY_KEEP_ALIVE and not http10):
+    if not own:
         return head, Framing(length, False, not http10, http10)
 
     framing = _framing(head.headers, own, length, http10=http10)
@@ -117,19 +103,6 @@ def parse_request(data: bytes, *, host_required: bool = True) -> tuple[RequestHe
     return head, framing
 
 
-def usual_response(data: bytes) -> tuple[Response, int | None, int] | None:
-    """A short cut past `parse_response`: the response, its body's length unless that is chunked, and its own."""
-    match = _USUAL_RESPONSE.match(data, 0, limits.HTTP_HEAD_BYTES)
-    if match is None:
-        return None
-    status, reason, first, second, length_line, length, third, fourth = match.groups(b"")
-    size = match.end()
-    if data.count(b"\n", 0, size) > limits.HTTP_HEADER_COUNT:
-        return None
-    response = Response(int(status), reason, b"".join((first, second, length_line, third, fourth)))
-    return response, int(length) if length else None, size
-
-
 def parse_response(data: bytes) -> tuple[Response, Framing]:
     line = _STATUS_LINE.match(data)
     if line is None:
@@ -139,7 +112,7 @@ def parse_response(data: bytes) -> tuple[Response, Framing]:
         fields = parse_fields(block)
     except BadMessage:
         fields = parse_fields(_tidy(block))
-    headers, own, length = _sort_fields(fields, _HOP_BY_HOP)
+    headers, own, length = _sort_fields(fields, HOP_BY_HOP)
     status = int(line[2])
     if status == 101 and _tokens(own, b"upgrade") != [b"websocket"]:
         raise BadMessage("it switches to a protocol other than WebSocket")

@@ -9,7 +9,7 @@ from msgspec import Struct
 from gatekeeper import limits
 from gatekeeper.lanes import replies
 from gatekeeper.lanes.exchange import NO_BODY, Body, Exchange, RequestHead, Response, Sink
-from gatekeeper.lanes.http1 import bodies, heads
+from gatekeeper.lanes.http1 import bodies, heads, usual
 from gatekeeper.lanes.stream import ClientFailed, Stream
 from gatekeeper.policy.model import Verdict
 from gatekeeper.tasks import next_turn
@@ -18,10 +18,10 @@ from gatekeeper.tasks import next_turn
 class Http1Exchange(Struct):
     head: RequestHead
     body: Body
-    keep_alive: bool
     _stream: Stream
-    _http10: bool
     _can_reset: bool
+    keep_alive: bool = True
+    _http10: bool = False
     multiplexed: bool = False
     responded: bool = False
     _sink: bodies.PlainSink | None = None
@@ -99,21 +99,19 @@ class _Server:
     async def serve(self) -> None:
         stream, clock = self._stream, self._loop.time
         stream.when_gone(self._abandon)
-        while True:
-            try:
-                data = await bodies.read_head(stream, clock() + limits.KEEP_ALIVE_SECONDS, heads.could_begin_request)
-                if data is None:
+        while await stream.wait(deadline := clock() + limits.KEEP_ALIVE_SECONDS):
+            data = stream.take()
+            if found := usual.request(data):
+                head, length, size = found
+                if size < len(data):
+                    stream.put_back(data[size:])
+                body = bodies.SizedBody(stream, length) if length else NO_BODY
+                exchange = Http1Exchange(head, body, stream, self._can_reset)
+            else:
+                stream.put_back(data)
+                if (unusual := await self._read_request(deadline)) is None:
                     return
-                head, framing = heads.parse_request(data)
-            except heads.BadMessage as error:
-                await self._turn_away(error)
-                return
-            body: Body = NO_BODY
-            if framing.chunked:
-                body = bodies.ChunkedBody(stream)
-            elif framing.length:
-                body = bodies.SizedBody(stream, framing.length)
-            exchange = Http1Exchange(head, body, framing.keep_alive, stream, framing.http10, self._can_reset)
+                exchange = unusual
             self._current = exchange
             if self._gone:
                 self._abandon()
@@ -124,18 +122,27 @@ class _Server:
             if not exchange.reusable:
                 if exchange.truncated:
                     stream.close(notify=False)
-                elif not body.done or stream.buffered:
+                elif not exchange.body.done or stream.buffered:
                     await _discard_input(stream)
                 return
             if stream.buffered:
                 await next_turn()  # a pipelining client must not keep the process to itself
 
-    async def _turn_away(self, error: heads.BadMessage) -> None:
-        verdict = replies.not_understood(error)
-        self._on_malformed(verdict)
-        response, body = replies.refusal_response(verdict, None, 400)
-        self._stream.write(heads.response_bytes(response, b"Connection: close\r\n") + body)
-        await _discard_input(self._stream)
+    async def _read_request(self, deadline: float) -> Http1Exchange | None:
+        stream = self._stream
+        try:
+            if (data := await bodies.read_head(stream, deadline, heads.could_begin_request)) is None:
+                return None
+            head, framing = heads.parse_request(data)
+        except heads.BadMessage as error:
+            verdict = replies.not_understood(error)
+            self._on_malformed(verdict)
+            response, text = replies.refusal_response(verdict, None, 400)
+            stream.write(heads.response_bytes(response, b"Connection: close\r\n") + text)
+            await _discard_input(stream)
+            return None
+        body = bodies.ChunkedBody(stream) if framing.chunked else bodies.SizedBody(stream, framing.length or 0)
+        return Http1Exchange(head, body, stream, self._can_reset, framing.keep_alive, framing.http10)
 
     def _abandon(self) -> None:
         """Even if the client has gone, its request is judged and recorded; but nothing is waited for."""

@@ -1,0 +1,73 @@
+"""One end of a TLS connection, over memory buffers. No I/O.
+
+asyncio's transport cannot start from a ClientHello that has been read already, and closes both directions
+when the peer closes one.
+"""
+
+import ssl
+from contextlib import suppress
+
+_RECORD_BYTES = 1 << 14
+
+
+class Tls:
+    """A client if given a name to verify, else a server."""
+
+    def __init__(self, context: ssl.SSLContext, server_name: str | None) -> None:
+        self.ended = False  # nothing more can be read
+        self.failure: str | None = None
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._session = context.wrap_bio(self._incoming, self._outgoing, server_name is None, server_name)
+
+    @property
+    def protocol(self) -> str | None:
+        return self._session.selected_alpn_protocol()
+
+    def shake_hands(self, received: bytes) -> bool:
+        """True once that is done. Send `output` afterwards, even after ssl.SSLError."""
+        self._incoming.write(received)
+        try:
+            self._session.do_handshake()
+        except ssl.SSLWantReadError:
+            return False
+        return True
+
+    def output(self) -> bytes:
+        return self._outgoing.read()
+
+    def encrypt(self, data: bytes) -> bytes:
+        """Raises ssl.SSLError."""
+        self._session.write(data)
+        return self._outgoing.read()
+
+    def decrypt(self, received: bytes) -> bytes:
+        """What the whole records so far hold, up to an end or a failure."""
+        incoming, read, pieces = self._incoming, self._session.read, []
+        incoming.write(received)
+        try:
+            while incoming.pending:
+                if not (piece := read(_RECORD_BYTES)):
+                    self.ended = True
+                    break
+                pieces.append(piece)
+        except ssl.SSLWantReadError:
+            pass
+        except ssl.SSLZeroReturnError:
+            self.ended = True
+        except ssl.SSLError as error:
+            self.failure, self.ended = described(error), True
+        return b"".join(pieces)
+
+    def farewell(self) -> bytes:
+        """The close_notify. Reading can go on."""
+        unread = self._incoming.read()  # `unwrap` would take application data for an error
+        with suppress(ssl.SSLError):
+            self._session.unwrap()
+        self._incoming.write(unread)
+        return self._outgoing.read()
+
+
+def described(error: ssl.SSLError) -> str:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"the server's certificate was not accepted: {error.verify_message}"
+    return f"TLS failed: {(getattr(error, 'reason', None) or 'unknown error').lower().replace('_', ' ')}"
