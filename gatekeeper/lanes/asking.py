@@ -80,6 +80,8 @@ class Asker:
         await upload.keep_whole(
             Need("needs approval", most, "Send less, or raise `approvals.max_body`.", verdict.rules)
         )
+        if upload.kept:  # only now is the size of a body in chunks known
+            await waiter.check()
         preview, digest = bytes(upload.kept[: limits.PREVIEW_BYTES]), covered.digest if covered else upload.digest
         ask = replace(ask, body_digest=digest, body_bytes=len(upload.kept), body_preview=preview)
         return await self._ask(ask, verdict, crossing, waiter)

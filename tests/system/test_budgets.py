@@ -141,3 +141,21 @@ def test_an_expired_rule_is_as_if_absent(serve, world):
         sock.recv(1)
     assert box.resolve("gone.forge.test") is None
     assert box.get("https://docs.forge.test/").status == 200
+
+
+@pytest.mark.parametrize(("spent", "status", "state"), [(10, 200, "used"), (60_000, 429, "approved")])
+def test_a_body_in_chunks_that_is_past_the_budget_does_not_spend_its_grant(serve, world, spent, status, state):
+    daemon = serve(CONFIG + "      - {name: big, hosts: [up.forge.test], paths: [/asked], action: ask}\n")
+    box = daemon.sandbox()
+
+    def upload():
+        with box.tls("up.forge.test") as client:
+            head = b"POST /asked HTTP/1.1\r\nHost: up.forge.test\r\nTransfer-Encoding: chunked\r\n\r\n"
+            client.sendall(head + b"%x\r\n%b\r\n0\r\n\r\n" % (60_000, bytes(60_000)))
+            return read_reply(client)
+
+    approval = held(upload())
+    daemon.approve(approval)
+    assert box.request("POST", UP, body=bytes(spent)).status == 200
+    assert (upload().status, states(daemon)) == (status, {approval: state})
+    assert len(world.forge.requests) == 1 + (status == 200)
