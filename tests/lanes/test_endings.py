@@ -106,3 +106,35 @@ def test_a_connection_is_being_served_until_its_last_bytes_have_left():
             await serving
 
     uvloop.run(play())
+
+
+@pytest.mark.parametrize("ending", [Stream.close, Stream.finish_writing, Stream.abort, lambda stream: None])
+def test_what_was_flushed_leaves_however_soon_the_stream_ends(connect, ending):
+    async def play():
+        near, far = connect()
+        stream = await Stream.over(near, ClientFailed)
+        stream.write(b"last words")
+        await stream.flush()
+        ending(stream)
+        await asyncio.sleep(0)
+        heard = far.recv(100)
+        stream.abort()
+        return heard
+
+    assert uvloop.run(play()) == b"last words"
+
+
+def test_a_stream_that_cannot_be_written_does_not_hold_back_the_others_of_its_turn(connect):
+    async def play():
+        (shut, _), (sound, far) = connect(), connect()
+        streams = [await Stream.over(shut, ClientFailed), await Stream.over(sound, ClientFailed)]
+        streams[0].finish_writing()
+        for stream in streams:
+            stream.write(b"news")
+            await stream.flush()
+        await asyncio.sleep(0)
+        outcome = [stream.closed for stream in streams], far.recv(100)
+        streams[1].abort()
+        return outcome
+
+    assert uvloop.run(play()) == ([True, False], b"news")
