@@ -1,97 +1,98 @@
 """gatekeeper beside its peers, in one run. Run it as root, or through `make bench`."""
 
 import argparse
-import statistics
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bench import loads, subjects
+from bench import loads, report, subjects
+from bench.chart import chart
 from bench.stage import Stage
 
-type Setup = tuple[str, Callable[[], AbstractContextManager[Any]], dict[str, Callable[[Any], float]]]
-
-# What is measured, of ours and of a peer; and the target for ours divided by theirs.
-ROWS = [
-    ("Terminated, requests/s", "terminated rate", "Squid rate", "at least 1"),
-    ("", "terminated rate", "mitmproxy rate", "at least 12"),
-    ("", "terminated rate", "nginx rate", ""),
-    ("Brokered, requests/s", "brokered rate", "mitmproxy with an add-on rate", "at least 6"),
-    ("Median latency, µs", "terminated latency", "nginx latency", "at most 2"),
-    ("Tunnel, CPU ms per GiB", "tunnelled bulk", "nginx stream bulk", "at most 1"),
-    ("New connections/s, tunnelled", "tunnelled connections", "nginx stream connections", "at least 0.5"),
-    ("New connections/s, terminated", "terminated connections", "nginx connections", "at least 0.5"),
-    ("HTTP/2, requests/s", "terminated http2", "mitmproxy http2", "at least 1"),
-    ("HTTP/2 behind a small window, MiB", "terminated window", "mitmproxy window", ""),
-    ("DNS answers/s", "tunnelled answers", "dnsmasq answers", "at least 0.25"),
-    ("`run -- true` joined, ms", "tunnelled start", "sandbox-runtime start", "at most 0.5"),
-    ("`run -- true` private, ms", "private start", "sandbox-runtime start", "at most 2"),
-    ("10,000 rules, requests/s", "10,000 rules rate", "10 rules rate", "at least 0.9"),
-    ("250 sandboxes, requests/s", "250 sandboxes rate", "10 sandboxes rate", "at least 0.9"),
+# Each load, and who takes it. Those that are compared stand side by side, so that a busy spell falls on both.
+SPEEDS: list[tuple[str, Callable[[Any], float], list[str]]] = [
+    (
+        "rate",
+        loads.requests_per_second,
+        ["Squid", "terminated", "mitmproxy", "nginx", "brokered", "mitmproxy with an add-on"],
+    ),
+    ("scale", loads.requests_per_second, ["10,000 rules", "terminated", "250 sandboxes"]),
+    ("latency", loads.median_latency, ["terminated", "nginx"]),
+    ("bulk", loads.cpu_per_gibibyte, ["tunnelled", "nginx stream"]),
+    ("connections", loads.connections_per_second, ["tunnelled", "nginx stream", "terminated", "nginx"]),
+    ("http2", loads.http2_requests_per_second, ["terminated", "mitmproxy"]),
+    ("answers", loads.answers_per_second, ["tunnelled", "dnsmasq"]),
+    ("start", loads.start_time, ["joined", "sandbox-runtime", "private"]),
+]
+# Each of these has a fresh proxy and the machine to itself: PSS divides a shared page among all who map it.
+SIZES: list[tuple[str, Callable[[Any], float], list[str]]] = [
+    ("memory", loads.idle_memory, ["terminated", "250 sandboxes"]),
+    ("growth", loads.growth_in_transfer, ["tunnelled", "terminated", "brokered"]),
+    ("window", loads.growth_behind_small_window, ["terminated", "mitmproxy"]),
 ]
 
 
-def setups(stage: Stage) -> list[Setup]:
-    ours, rate = partial(subjects.gatekeeper, stage), {"rate": loads.requests_per_second}
-    new, memory = {"connections": loads.connections_per_second}, {"memory": loads.idle_memory}
-    terminating = {**rate, "latency": loads.median_latency, **new}
-    tunnelling = {"bulk": loads.cpu_per_gibibyte, **new}
-    http2 = {"http2": loads.http2_requests_per_second, "window": loads.growth_behind_small_window}
-    return [
-        ("terminated", partial(ours, subjects.TERMINATED), {**memory, **terminating, **http2}),
-        ("Squid", partial(subjects.squid, stage), {**rate}),
-        ("nginx", partial(subjects.nginx, stage, terminating=True), {**terminating}),
-        ("mitmproxy", partial(subjects.mitmproxy, stage), {**rate, **http2}),
-        ("brokered", partial(ours, subjects.BROKERED), {**rate, "growth": loads.growth_in_transfer}),
-        ("mitmproxy with an add-on", partial(subjects.mitmproxy, stage, adding_header=True), {**rate}),
-        (
-            "tunnelled",
-            partial(ours, subjects.TUNNELLED),
-            {**tunnelling, "answers": loads.answers_per_second, "start": loads.joined_start},
-        ),
-        ("nginx stream", partial(subjects.nginx, stage, terminating=False), {**tunnelling}),
-        ("dnsmasq", partial(subjects.dnsmasq, stage), {"answers": loads.answers_per_second}),
-        ("private", partial(nullcontext, stage), {"start": loads.private_start}),
-        ("sandbox-runtime", partial(nullcontext, stage), {"start": loads.sandbox_runtime_start}),
-        ("10,000 rules", partial(ours, subjects.TERMINATED, rules=10_000), {**rate}),
-        ("250 sandboxes", partial(ours, subjects.TERMINATED, sandboxes=250), {**memory, **rate}),
-    ]
+def setups(stage: Stage) -> dict[str, Callable[[], AbstractContextManager[Any]]]:
+    ours = partial(subjects.gatekeeper, stage)
+    return {
+        "terminated": partial(ours, subjects.TERMINATED),
+        "brokered": partial(ours, subjects.BROKERED),
+        "tunnelled": partial(ours, subjects.TUNNELLED),
+        "10,000 rules": partial(ours, subjects.TERMINATED, rules=10_000),
+        "250 sandboxes": partial(ours, subjects.TERMINATED, sandboxes=250),
+        "Squid": partial(subjects.squid, stage),
+        "nginx": partial(subjects.nginx, stage, terminating=True),
+        "nginx stream": partial(subjects.nginx, stage, terminating=False),
+        "mitmproxy": partial(subjects.mitmproxy, stage),
+        "mitmproxy with an add-on": partial(subjects.mitmproxy, stage, adding_header=True),
+        "dnsmasq": partial(subjects.dnsmasq, stage),
+        "joined": partial(subjects.joined_run, stage),
+        "private": partial(nullcontext, subjects.private_run(stage)),
+        "sandbox-runtime": partial(nullcontext, subjects.sandbox_runtime(stage)),
+    }
 
 
-def table(medians: dict[str, float]) -> Iterator[str]:
-    medians |= {f"10 {what} rate": medians["terminated rate"] for what in ("rules", "sandboxes")}
-    yield "| Work | gatekeeper | Beside | Theirs | Ratio | Target | Met |\n|---|---|---|---|---|---|---|"
-    for work, ours, theirs, target in ROWS:
-        ratio, bound = medians[ours] / medians[theirs], float(target.split()[-1]) if target else 0
-        met = "" if not target else "yes" if (ratio >= bound if "least" in target else ratio <= bound) else "no"
-        figures = f"{medians[ours]:,.0f} | {theirs.rpartition(' ')[0]} | {medians[theirs]:,.0f}"
-        yield f"| {work} | {figures} | {ratio:.2f} | {target} | {met} |"
-    each = (medians["250 sandboxes memory"] - medians["terminated memory"]) / 240
-    yield f"\nIdle, all processes: {medians['terminated memory']:.0f} MiB (PSS); {each:.2f} MiB for each idle sandbox."
-    yield f"Growth through a brokered 1 GiB download: {medians['brokered growth']:.1f} MiB."
+def measure(stage: Stage, rounds: int, only: list[str] | None) -> report.Results:
+    results: report.Results = defaultdict(list)
+    begin = setups(stage)
+
+    def note(name: str, figure: str, value: float) -> None:
+        results[name, figure].append(value)
+        print(f"{name} {figure}: {value:,.1f}", file=sys.stderr)
+
+    for figure, load, names in SPEEDS:
+        if figure in (only or [figure]):
+            with ExitStack() as stack:
+                running = [(name, stack.enter_context(begin[name]())) for name in names]
+                for _, subject in running:
+                    load(subject)  # to warm up
+                for number in range(rounds):
+                    for name, subject in running[:: -1 if number % 2 else 1]:
+                        note(name, figure, load(subject))
+    for figure, load, names in SIZES:
+        for name in names if figure in (only or [figure]) else ():
+            with begin[name]() as subject:
+                note(name, figure, load(subject))
+    return results
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--only", action="append", metavar="SET-UP", help="measure only this; prints no table")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--only", action="append", choices=[figure for figure, _, _ in SPEEDS + SIZES])
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the request rates, as SVG")
     options = parser.parse_args()
 
-    results: dict[str, list[float]] = defaultdict(list)
     with tempfile.TemporaryDirectory(prefix="gatekeeper-bench-") as folder, (stage := Stage(Path(folder))).server():
-        for _ in range(options.runs):  # they take turns, so that a busy spell falls on all
-            for name, begin, measures in setups(stage):
-                with begin() if name in (options.only or [name]) else nullcontext() as subject:
-                    for figure, measure in measures.items() if subject else ():
-                        results[f"{name} {figure}"].append(value := measure(subject))
-                        print(f"{name} {figure}: {value:,.1f}", file=sys.stderr)
-    if not options.only:
-        print("\n".join(table({name: statistics.median(values) for name, values in results.items()})))
+        results = dict(measure(stage, options.rounds, options.only))
+    print("\n".join(report.lines(results)))
+    if options.chart:
+        options.chart.write_text(chart("HTTPS requests a second, on one core", report.rates(results)))
 
 
 if __name__ == "__main__":

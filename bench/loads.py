@@ -1,16 +1,13 @@
 """The measurements. Each stops the benchmark if any request fails, or the figure would be about something else."""
 
-import json
 import os
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
 
-from bench.stage import LARGE_BYTES, NAME, SMALL_BYTES, Stage, Subject, find
-from bench.subjects import GATEKEEPER, PEERS
+from bench.stage import LARGE_BYTES, NAME, SMALL_BYTES, Launch, Subject, find
 
-SECONDS = 2
+SECONDS = 3
 
 _MICROSECONDS = {"us": 1, "ms": 1e3, "s": 1e6}
 _SLOW_SECONDS = 4
@@ -52,7 +49,7 @@ def cpu_per_gibibyte(subject: Subject) -> float:
 
 
 def growth_in_transfer(subject: Subject) -> float:
-    requests_per_second(subject)
+    median_latency(subject)  # what the first requests set up is not growth
     before = subject.forget_peak()
     cpu_per_gibibyte(subject)
     return subject.memory_mib("VmHWM") - before
@@ -78,38 +75,18 @@ def answers_per_second(subject: Subject) -> float:
     return float(find(r"Queries per second:\s+([\d.]+)", output))
 
 
-def joined_start(subject: Subject) -> float:
-    return _milliseconds([*subject.prefix, "true"])
-
-
-def private_start(stage: Stage) -> float:
-    return _milliseconds(
-        [*GATEKEEPER, "run", "--state-dir", str(stage.folder / "private"), "--allow", NAME, "--", "true"]
-    )
-
-
-def sandbox_runtime_start(stage: Stage) -> float:
-    """Without its filter for Unix sockets, which cannot start as root. That can only make it faster."""
-    network = {"allowedDomains": [NAME], "deniedDomains": [], "allowAllUnixSockets": True}
-    settings = json.dumps({"network": network, "filesystem": {"denyRead": [], "allowWrite": [], "denyWrite": []}})
-    command = [str(PEERS / "node_modules/.bin/srt"), "--settings", stage.write("srt.json", settings), "true"]
-    return _milliseconds(command, str(stage.folder / "files"))
-
-
-def _milliseconds(command: Sequence[str], folder: str = "/") -> float:
-    """After one run to warm the caches."""
-    for _ in range(2):
-        began = time.perf_counter()
-        subprocess.run(
-            command, check=True, stdin=subprocess.DEVNULL, cwd=folder, env={"PATH": os.environ["PATH"], "HOME": folder}
-        )
+def start_time(launch: Launch) -> float:
+    """In milliseconds."""
+    environment = {"PATH": os.environ["PATH"], "HOME": launch.folder}
+    began = time.perf_counter()
+    subprocess.run(launch.command, check=True, stdin=subprocess.DEVNULL, cwd=launch.folder, env=environment)
     return (time.perf_counter() - began) * 1000
 
 
 def _wrk(subject: Subject, *options: str) -> str:
-    url = f"{subject.url}/small"
-    warm_up = f"curl -fsSk --http1.1 -o /dev/null {url}"
-    done = subject.client("sh", "-c", f'{warm_up} && exec wrk "$@"', "sh", "-t1", f"-d{SECONDS}s", *options, url)
+    warm_up = f"curl -fsSk --http1.1 -o /dev/null {subject.url}/small"
+    options = ("-t1", f"-d{SECONDS}s", f"-s{subject.files}/requests.lua", *options, subject.url)
+    done = subject.client("sh", "-c", f'{warm_up} && exec wrk "$@"', "sh", *options)
     if done.returncode or "Non-2xx" in done.stdout or "Socket errors" in done.stdout:
         sys.exit(f"some requests failed:\n{done.stdout}{done.stderr}")
     return done.stdout

@@ -10,7 +10,9 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 from gatekeeper.certificates import Authority, new_authority
 from gatekeeper.lab.dns import NameServer
@@ -33,7 +35,10 @@ NGINX_HTTP = """
 _SERVER_BLOCK = f"""
 http {{
     {NGINX_HTTP} access_log off; root {{folder}}/files;
-    server {{ listen {SERVER}:443 ssl http2 backlog=4096; add_header Served-Over $server_protocol; }}
+    server {{
+        listen {SERVER}:443 ssl http2 backlog=4096; add_header Served-Over $server_protocol;
+        location /small/ {{ rewrite ^ /small break; }}
+    }}
 }}
 """
 _PATIENCE_SECONDS = 300
@@ -41,15 +46,17 @@ _PATIENCE_SECONDS = 300
 
 @dataclass
 class Subject:
-    """A running proxy. A client's command goes behind `prefix`, and is aimed at `url`."""
+    """A running proxy. A client's command goes behind `prefix`, is aimed at `url`, and can read `files`."""
 
     pids: list[int]
     url: str
+    files: Path
     prefix: Sequence[str] = ()
 
     def client(self, *command: str) -> subprocess.CompletedProcess[str]:
+        """With OpenSSL's own defaults, so that the choice of key exchange is the same on every machine."""
         return subprocess.run(
-            [*LOAD_CORE, *self.prefix, *command],
+            [*LOAD_CORE, *self.prefix, "env", "OPENSSL_CONF=/dev/null", *command],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -73,11 +80,19 @@ class Subject:
         return self.memory_mib("VmRSS")
 
 
+class Launch(NamedTuple):
+    """A command that makes a sandbox and runs `true` in it."""
+
+    command: list[str]
+    folder: str = "/"
+
+
 class Stage:
     """Making one moves this process into the sealed network for good."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.serials = count()  # so that proxies that run together have ports and files of their own
         self._network = Network()
         self._network.add_address(SERVER)
         NameServer(self._network, NAME_SERVER).zone[NAME] = [SERVER]
@@ -87,17 +102,18 @@ class Stage:
         (folder / "server.pem").write_bytes(authority.issue([NAME, SERVER], time.time()))
         (folder / "files").mkdir()
         (folder / "files/small").write_bytes(bytes(SMALL_BYTES))
+        shutil.copy(Path(__file__).with_name("requests.lua"), folder / "files")
         with (folder / "files/large").open("wb") as file:
             file.truncate(LARGE_BYTES)
 
-    def write(self, name: str, template: str) -> str:
-        (self.folder / name).write_text(template.replace("{folder}", str(self.folder)))
+    def write(self, name: str, template: str, port: int = 0) -> str:
+        (self.folder / name).write_text(template.replace("{folder}", str(self.folder)).replace("{port}", str(port)))
         return str(self.folder / name)
 
-    def nginx_command(self, name: str, blocks: str, modules: str = "") -> list[str]:
+    def nginx_command(self, name: str, blocks: str, modules: str = "", port: int = 0) -> list[str]:
         start = f"{modules} daemon off; master_process off; pid {{folder}}/{name}.pid;"
         start += " events { worker_connections 4096; }"
-        return [program("nginx"), "-e", "stderr", "-c", self.write(f"{name}.conf", start + blocks)]
+        return [program("nginx"), "-e", "stderr", "-c", self.write(f"{name}.conf", start + blocks, port)]
 
     @contextmanager
     def server(self) -> Iterator[None]:

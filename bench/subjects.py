@@ -1,10 +1,12 @@
 """gatekeeper and its peers, each set up to do the same job and to log it."""
 
+import json
 import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 from bench.stage import (
@@ -13,6 +15,7 @@ from bench.stage import (
     NGINX_HTTP,
     PROXY_CORE,
     SERVER,
+    Launch,
     Stage,
     Subject,
     listening,
@@ -31,7 +34,7 @@ TUNNELLED = ""
 TERMINATED = """when: 'request.method == "GET" && request.path.startsWith("/")', http2: true"""
 BROKERED = f"{TERMINATED}, credential: key"
 
-_PORT = 8443
+_FIRST_PORT = 8443
 _TOKEN = "bench-0123456789abcdef0123456789abcdef"
 _CONFIG = f"""
 upstream: {{nameservers: [{NAME_SERVER}], ca_files: [root.pem], private: [{SERVER}]}}
@@ -43,7 +46,7 @@ http {{
     {NGINX_HTTP} access_log {{folder}}/nginx.log;
     upstream origin {{ server {SERVER}:443; keepalive 64; keepalive_requests 100000000; }}
     server {{
-        listen 127.0.0.1:{_PORT} ssl backlog=4096;
+        listen 127.0.0.1:{{port}} ssl backlog=4096;
         location / {{
             proxy_pass https://origin; proxy_http_version 1.1; proxy_set_header Connection "";
             proxy_ssl_verify on; proxy_ssl_trusted_certificate {{folder}}/root.pem; proxy_ssl_name {NAME};
@@ -55,11 +58,11 @@ http {{
 _NGINX_STREAM = f"""
 stream {{
     log_format plain '$ssl_preread_server_name $bytes_sent'; access_log {{folder}}/nginx.log plain;
-    server {{ listen 127.0.0.1:{_PORT} backlog=4096; ssl_preread on; proxy_pass {SERVER}:443; }}
+    server {{ listen 127.0.0.1:{{port}} backlog=4096; ssl_preread on; proxy_pass {SERVER}:443; }}
 }}
 """
 _SQUID = f"""
-https_port 127.0.0.1:{_PORT} accel defaultsite={NAME} no-vhost tls-cert={{folder}}/server.pem
+https_port 127.0.0.1:{{port}} accel defaultsite={NAME} no-vhost tls-cert={{folder}}/server.pem
 cache_peer {SERVER} parent 443 0 no-query no-digest no-netdb-exchange originserver \\
     tls tls-cafile={{folder}}/root.pem ssldomain={NAME}
 acl reading method GET
@@ -81,8 +84,8 @@ _ADDON = f"def request(flow):\n    flow.request.headers['Authorization'] = 'Bear
 def gatekeeper(stage: Stage, rule: str, *, rules: int = 10, sandboxes: int = 10) -> Iterator[Subject]:
     """`sandboxes` counts the client's; the others are idle."""
     others = "".join(f"- {{name: r{n}, hosts: h{n}.{NAME}, methods: GET, paths: /r{n}/**}}\n" for n in range(rules - 1))
-    config = stage.write("gatekeeper.yaml", f"{_CONFIG}{others}- {{name: files, hosts: {NAME}, {rule}}}\n")
-    state = stage.folder / "state"
+    state, files = stage.folder / f"state{next(stage.serials)}", stage.folder / "files"
+    config = stage.write(f"{state.name}.yaml", f"{_CONFIG}{others}- {{name: files, hosts: {NAME}, {rule}}}\n")
     process = start([*PROXY_CORE, *GATEKEEPER, "serve", "-c", config, "--state-dir", str(state)], KEY=_TOKEN)
 
     def is_up() -> bool:
@@ -100,55 +103,71 @@ def gatekeeper(stage: Stage, rule: str, *, rules: int = 10, sandboxes: int = 10)
             if holder.stdout is not None:
                 holder.stdout.readline()
             client.call(attachment(messages.Claims(None, {}), pid=holder.pid), messages.Attached)
-        yield Subject(
-            pids, f"https://{NAME}", [*GATEKEEPER, "run", "--state-dir", str(state), f"--ro={stage.folder}/files", "--"]
-        )
-    for records in state.glob("*.jsonl"):
-        records.unlink()
+        prefix = [*GATEKEEPER, "run", "--state-dir", str(state), f"--ro={files}", "--"]
+        yield Subject(pids, f"https://{NAME}", files, prefix)
+    shutil.rmtree(state)
 
 
 @contextmanager
-def nginx(stage: Stage, *, terminating: bool) -> Iterator[Subject]:
-    module = "" if terminating else "load_module /usr/lib/nginx/modules/ngx_stream_module.so;"
-    with _peer(stage.nginx_command("proxy", _NGINX_PROXY if terminating else _NGINX_STREAM, module)) as subject:
-        yield subject
+def joined_run(stage: Stage) -> Iterator[Launch]:
+    with gatekeeper(stage, TUNNELLED) as subject:
+        yield Launch([*subject.prefix, "true"])
 
 
-@contextmanager
-def squid(stage: Stage) -> Iterator[Subject]:
+def private_run(stage: Stage) -> Launch:
+    return Launch([*GATEKEEPER, "run", "--state-dir", str(stage.folder / "private"), "--allow", NAME, "--", "true"])
+
+
+def sandbox_runtime(stage: Stage) -> Launch:
+    """Without its filter for Unix sockets, which cannot start as root. That can only make it faster."""
+    network = {"allowedDomains": [NAME], "deniedDomains": [], "allowAllUnixSockets": True}
+    settings = json.dumps({"network": network, "filesystem": {"denyRead": [], "allowWrite": [], "denyWrite": []}})
+    command = [str(PEERS / "node_modules/.bin/srt"), "--settings", stage.write("srt.json", settings), "true"]
+    return Launch(command, str(stage.folder / "files"))
+
+
+def nginx(stage: Stage, *, terminating: bool) -> AbstractContextManager[Subject]:
+    port, module = _free_port(stage), "" if terminating else "load_module /usr/lib/nginx/modules/ngx_stream_module.so;"
+    blocks = _NGINX_PROXY if terminating else _NGINX_STREAM
+    return _peer(stage, stage.nginx_command(f"proxy{port}", blocks, module, port), port)
+
+
+def squid(stage: Stage) -> AbstractContextManager[Subject]:
+    port = _free_port(stage)
     (stage.folder / "squid").mkdir(exist_ok=True)
     (stage.folder / "squid").chmod(0o777)
-    with _peer(
-        [program("squid"), "-N", "-n", f"bench{os.getpid()}", "-f", stage.write("squid.conf", _SQUID)]
-    ) as subject:
-        yield subject
+    command = [program("squid"), "-N", "-n", f"bench{os.getpid()}", "-f", stage.write("squid.conf", _SQUID, port)]
+    return _peer(stage, command, port)
 
 
 @contextmanager
 def mitmproxy(stage: Stage, *, adding_header: bool = False) -> Iterator[Subject]:
+    port = _free_port(stage)
     options = {
         "confdir": stage.folder / "mitmproxy",
         "stream_large_bodies": "1m",
         "ssl_verify_upstream_trusted_ca": stage.folder / "root.pem",
     }
-    command = [str(PEERS / "mitmproxy/bin/mitmdump"), "--mode", f"reverse:https://{SERVER}@127.0.0.1:{_PORT}"]
+    command = [str(PEERS / "mitmproxy/bin/mitmdump"), "--mode", f"reverse:https://{SERVER}@127.0.0.1:{port}"]
     command += [f"--set={key}={value}" for key, value in options.items()]
     command += ["--scripts", stage.write("addon.py", _ADDON)] if adding_header else []
-    with (stage.folder / "mitmproxy.log").open("w") as log, _peer(command, output=log.fileno()) as subject:
+    with (stage.folder / f"mitmproxy{port}.log").open("w") as log, _peer(stage, command, port, log.fileno()) as subject:
         yield subject
 
 
-@contextmanager
-def dnsmasq(stage: Stage) -> Iterator[Subject]:
+def dnsmasq(stage: Stage) -> AbstractContextManager[Subject]:
     options = "--keep-in-foreground --conf-file=/dev/null --no-resolv --no-hosts --bind-interfaces --log-queries"
     places = [f"--log-facility={stage.folder}/dnsmasq.log", f"--pid-file={stage.folder}/dnsmasq.pid", "--user=root"]
     answers = ["--listen-address=127.0.0.1", f"--address=/{NAME}/{SERVER}"]
-    with _peer([program("dnsmasq"), *options.split(), *places, *answers], port=53) as subject:
-        yield subject
+    return _peer(stage, [program("dnsmasq"), *options.split(), *places, *answers], 53)
+
+
+def _free_port(stage: Stage) -> int:
+    return _FIRST_PORT + next(stage.serials)
 
 
 @contextmanager
-def _peer(command: Sequence[str], port: int = _PORT, output: int | None = None) -> Iterator[Subject]:
+def _peer(stage: Stage, command: Sequence[str], port: int, output: int | None = None) -> Iterator[Subject]:
     process = start([*PROXY_CORE, *command], output)
     with running(process, lambda: listening("127.0.0.1", port)):
-        yield Subject([process.pid], f"https://127.0.0.1:{port}")
+        yield Subject([process.pid], f"https://127.0.0.1:{port}", stage.folder / "files")
