@@ -1,0 +1,13 @@
+"""The bounded types that messages share."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+Host = Annotated[str, Meta(max_length=253)]
+Port = Annotated[int, Meta(ge=1, le=65535)]
+Id = Annotated[str, Meta(max_length=64)]
+_Position = Annotated[int, Meta(ge=0, le=2**62)]
+
+type Counts = Annotated[list[tuple[tuple[Id, ...], int]], Meta(max_length=256)]
+type Place = tuple[_Position, _Position]  # a record file's generation, and an offset

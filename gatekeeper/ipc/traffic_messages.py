@@ -1,0 +1,142 @@
+"""Between the proxy, the broker and control, about a sandbox's traffic."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from gatekeeper.approval import BodyKind, State
+from gatekeeper.ipc.fields import Host, Id, Port
+from gatekeeper.ipc.wire import Message
+from gatekeeper.linux.files import Descriptor
+from gatekeeper.policy.model import Request, Scheme, Verdict
+
+AnswerState = Literal["granted", "pending", "denied"]
+
+
+# Proxy to broker.
+
+
+class IssueLeaf(Message, frozen=True):
+    sandbox: Id
+    host: Host
+    port: Port
+
+
+class Leaf(Message, frozen=True):
+    pem: bytes  # the certificate, the CA's certificate and the leaf's own key
+    issued_at: float
+
+
+class OpenLane(Message, frozen=True):
+    """The socket carries, unencrypted, the requests that the sandbox sent to this origin."""
+
+    sandbox: Id
+    scheme: Scheme
+    host: Host
+    port: Port
+    http2: bool
+    socket: Descriptor
+
+
+# Proxy and broker to control.
+
+
+class Resolve(Message, frozen=True):
+    sandbox: Id
+    name: Host
+
+
+class FindName(Message, frozen=True):
+    sandbox: Id
+    address: Host
+
+
+class PoolEntry(Message, frozen=True):
+    name: str | None
+    address: str
+
+
+class Dial(Message, frozen=True):
+    sandbox: Id
+    host: Host
+    port: Port
+    rules: tuple[str, ...]  # those that allowed it; their `private` and `connect_to` apply
+    forwarded: bool = False  # to the corporate proxy itself; only for the broker
+
+
+class DialService(Message, frozen=True):
+    """To a server that the configuration names for gatekeeper's own use, such as Vault."""
+
+    host: Host
+    port: Port
+
+
+class Dialled(Message, frozen=True):
+    socket: Descriptor
+    address: str | None  # None if the corporate proxy chooses it
+
+
+class Ask(Message, frozen=True):
+    """Spend this request's grants if it has them all; otherwise ask for those that it lacks."""
+
+    sandbox: Id
+    host: Host
+    port: Port
+    rules: Annotated[tuple[str, ...], Meta(min_length=1)]
+    credential: str | None = None
+    request: Request | None = None  # None for a raw TCP connection
+    body_kind: BodyKind = "bytes"
+    body_digest: Id = ""
+    body_bytes: int = 0
+    body_preview: bytes = b""
+    grants: tuple[str, ...] = ()
+    standing_only: bool = False  # before the body is read: is the whole host allowed?
+
+
+class Answer(Message, frozen=True):
+    state: AnswerState
+    approvals: list[str]
+    approvers: list[str]
+    rule: str
+    reason: str | None = None
+
+
+class Spend(Message, frozen=True):
+    """Charge the budgets of some of a site's rules: all of them, or none. A trial charges nothing."""
+
+    sandbox: Id
+    host: Host
+    port: Port
+    rules: tuple[str, ...]
+    requests: Annotated[int, Meta(ge=0, le=1)]
+    size: Annotated[int, Meta(ge=0, le=2**62)]
+    trial: bool = False
+
+
+class Spent(Message, frozen=True):
+    waived: Verdict | None = None  # the refusal that an observed budget would have made
+
+
+class GetApproval(Message, frozen=True):
+    sandbox: Id
+    approval: Id
+
+
+class ApprovalStatus(Message, frozen=True):
+    state: State | None  # None if this sandbox has no such approval
+    grant: str | None = None
+    reason: str | None = None
+
+
+class ApprovalsChanged(Message, frozen=True):
+    """From control, for requests that are being held."""
+
+    sandbox: Id
+
+
+class GetDenials(Message, frozen=True):
+    sandbox: Id
+
+
+class Denials(Message, frozen=True):
+    denials: Descriptor  # a JSON array
