@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from gatekeeper import __version__
+from gatekeeper import __version__, imports
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.text import printable
 
@@ -43,7 +43,8 @@ class _Commands(click.Group):
         if cmd_name not in _COMMANDS:
             return None
         name = cmd_name.replace("-", "_")
-        command: click.Command = getattr(importlib.import_module(f"{__name__}.{name}"), name)
+        with imports.lasting():
+            command: click.Command = getattr(importlib.import_module(f"{__name__}.{name}"), name)
         return command
 
 

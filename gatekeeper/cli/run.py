@@ -1,20 +1,19 @@
+import os
 import pwd
-import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
-from msgspec.structs import replace
 
+from gatekeeper import imports
 from gatekeeper.cli.options import checked, config_option, labels_of, state_option
 from gatekeeper.config import sandbox_schema, values
 from gatekeeper.errors import GatekeeperError, UsageError
 from gatekeeper.ipc.client import NoDaemon
 from gatekeeper.launcher import bubblewrap
 from gatekeeper.launcher import run as launcher
-from gatekeeper.launcher.private import private_daemon
 from gatekeeper.launcher.report import Report
 from gatekeeper.launcher.request import Request
 from gatekeeper.launcher.spec import Account
@@ -73,10 +72,11 @@ def run(info_fd: int | None, **given: Any) -> None:
     """
     report = Report(info_fd)
     try:
-        _run(report, **given)
+        status = _run(report, **given)
     except GatekeeperError as error:
         report.failed(str(error))
         raise
+    os._exit(status)  # all is released and nothing is buffered, so the caller need not wait for Python to tidy up
 
 
 def _run(
@@ -90,27 +90,26 @@ def _run(
     state: StateDir,
     command: tuple[str, ...],
     **settings: Any,
-) -> None:
+) -> int:
     request = Request(command, Account.of_caller(), _sandbox_flags(**settings))
     request.check()
     config = None
     if config_file or allow or preset or secret or private or host_port:
-        from gatekeeper.config import flags, load, schema  # a joined run need not wait for this import
+        with imports.lasting():  # a joined run need not wait for this
+            from gatekeeper.config import flags
 
-        config = load.load(config_file) if config_file else schema.Config()
-        workspace = request.flags.workspace or config.sandbox.workspace
-        found = flags.registries(preset, Path(workspace) if workspace else None)
-        config = flags.with_flags(config, allow, private, host_port, secret, preset, found)
-        mirrors = [f"{name}={value}" for each in found.values() for name, value in each.variables.items()]
-        config = replace(config, sandbox=replace(config.sandbox, env=(*mirrors, *config.sandbox.env)))
+            base = flags.base(config_file)
+        config = flags.with_flags(base, allow, private, host_port, secret, preset, request.flags.workspace)
     try:
         bubblewrap.check_requirements()
         if config is None:
             state = state.joined()
             _refuse_an_ordinary_users_daemon(state)
-            sys.exit(launcher.run(request, state.serve_socket, state, report))
+            return launcher.run(request, state.serve_socket, state, report)
+        from gatekeeper.launcher.private import private_daemon
+
         with private_daemon(config, config_file, state) as socket:
-            sys.exit(launcher.run(request, socket, state, report))
+            return launcher.run(request, socket, state, report)
     except UsageError:
         raise
     except NoDaemon:
@@ -121,7 +120,7 @@ def _run(
     except (GatekeeperError, OSError) as error:
         raise RunFailed(str(error)) from None
     except KeyboardInterrupt:
-        sys.exit(130)
+        return 130
 
 
 def _refuse_an_ordinary_users_daemon(state: StateDir) -> None:

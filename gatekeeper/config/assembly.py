@@ -14,7 +14,8 @@ from msgspec.structs import replace
 
 from gatekeeper.config import presets, schema
 from gatekeeper.config.files import Located, read_nodes, report, typed
-from gatekeeper.config.reader import KeyPath, Reader, describe
+from gatekeeper.config.findings import KeyPath, describe
+from gatekeeper.config.reader import Reader
 
 TEST_SUFFIXES = (".test.yaml", ".test.yml")
 

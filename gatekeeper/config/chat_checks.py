@@ -5,7 +5,7 @@ from ipaddress import ip_network
 
 from gatekeeper import limits
 from gatekeeper.config import schema
-from gatekeeper.config.reader import Findings, KeyPath, nearest
+from gatekeeper.config.findings import Findings, KeyPath, nearest
 
 # For each type of channel, the keys that it needs and those that it may have.
 _INCOMING = (("url",), ())

@@ -7,7 +7,7 @@ from gatekeeper import limits
 from gatekeeper.config import schema
 from gatekeeper.config.chat_checks import check_chat
 from gatekeeper.config.credential_checks import check_credentials
-from gatekeeper.config.reader import Findings, nearest
+from gatekeeper.config.findings import Findings, nearest
 from gatekeeper.policy.model import DEFAULT_RULE
 from gatekeeper.policy.names import INTERNAL_NAME, LOCALHOST
 from gatekeeper.policy.patterns import HostIndex, pattern_network

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gatekeeper import limits
 from gatekeeper.config import schema
-from gatekeeper.config.reader import Findings
+from gatekeeper.config.findings import Findings
 
 # For each type, the keys that it needs and those that it may have.
 _KEYS = {

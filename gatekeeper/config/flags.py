@@ -2,22 +2,25 @@
 
 import os
 import re
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from gatekeeper import discovery
-from gatekeeper.config import checks, presets, schema, values
-from gatekeeper.config.load import source_problem
-from gatekeeper.discovery.findings import Findings
-from gatekeeper.discovery.machine import Machine
+from gatekeeper.config import checks, schema, values
+from gatekeeper.config.source_checks import source_problem
 from gatekeeper.errors import UsageError
-from gatekeeper.launcher.notices import tell
 from gatekeeper.policy.names import LOCALHOST
 from gatekeeper.policy.patterns import canonical_pattern, canonical_range
-from gatekeeper.text import printable
+
+
+def base(config_file: Path | None) -> schema.Config:
+    """`-c`, to which the other flags add."""
+    if config_file is None:
+        return schema.Config()
+    from gatekeeper.config.load import load  # slow to import
+
+    return load(config_file)
 
 
 def with_flags(
@@ -27,15 +30,20 @@ def with_flags(
     host_ports: Sequence[int] = (),
     secrets: Sequence[str] = (),
     uses: Sequence[str] = (),
-    found: Mapping[str, Findings] | None = None,
+    workspace: str | None = None,
 ) -> schema.Config:
-    """`found` is from `registries`, for a caller that needs it too."""
     try:
         ranges = tuple(canonical_range(text) for text in private)
     except ValueError as error:
         raise UsageError(f"--private: {error}") from None
     added = {rule.name: rule for rule in (*map(_allow_rule, allow), *map(_host_port_rule, host_ports))}
-    from_presets = list(_preset_rules(uses, registries(uses) if found is None else found))
+    from_presets: list[schema.Rule] = []
+    if uses:
+        from gatekeeper.config import preset_flags  # slow to import
+
+        folder = workspace or config.sandbox.workspace
+        from_presets, mirrors = preset_flags.expand(uses, Path(folder) if folder else None)
+        config = replace(config, sandbox=replace(config.sandbox, env=(*mirrors, *config.sandbox.env)))
     added |= {rule.name: rule for rule in from_presets}
     credentials, brokering = _secrets(secrets)
     # Where a preset places the secret, --secret must not open the rest of the host.
@@ -53,60 +61,6 @@ def with_flags(
         if key[0] == "credentials" and key[1] in credentials and (problem := source_problem(config, key, source)):
             raise UsageError(f"--secret: {problem.removeprefix('env:')}")
     return config
-
-
-def registries(uses: Sequence[str], workspace: Path | None = None) -> dict[str, Findings]:
-    """This machine's, for each registry preset that is given no `hosts`. Its notes go to standard error."""
-    wanted = [use.use.lower() for use in map(_use, uses) if "hosts" not in use.parameters]
-    found = {}
-    for name in dict.fromkeys(name for name in wanted if name in discovery.FINDERS):
-        found[name] = discovery.discover(name, Machine.of_caller(workspace))
-        for note in found[name].notes:
-            tell(printable(f"--preset {name}: {note}"))
-    return found
-
-
-def _use(text: str) -> schema.Preset:
-    """From `NAME` or `NAME:KEY=VALUE,KEY=VALUE`. A key that is repeated makes a list."""
-    name, _, settings = text.partition(":")
-    given: dict[str, tuple[str, ...]] = {}
-    for setting in filter(None, settings.split(",")):
-        key, equals, value = (part.strip() for part in setting.partition("="))
-        if not (equals and value):
-            cure = f"; for a list, repeat the key: {list(given)[-1]}={setting}" if given and not equals else ""
-            raise UsageError(f"--preset {name}: expected KEY=VALUE after the colon, found '{setting}'{cure}")
-        given[key] = (*given.get(key, ()), value)
-    credential = given.pop("credential", (None,))[-1]
-    return schema.Preset(name, given, credential=credential)
-
-
-def _preset_rules(uses: Sequence[str], found: Mapping[str, Findings]) -> Iterator[schema.Rule]:
-    counts = Counter[str]()
-    for written in map(_use, uses):
-        try:
-            file = presets.find(written.use, Path())
-            for use in _completed(written, found):
-                counts[file.stem] += 1
-                suffix = f"-{counts[file.stem]}" if counts[file.stem] > 1 else ""
-                yield from presets.expand(file, use, f"--preset {file.stem}{suffix}")
-        except presets.BadUse as error:
-            raise UsageError(f"--preset {written.use}: {error}") from None
-
-
-def _completed(use: schema.Preset, found: Mapping[str, Findings]) -> list[schema.Preset]:
-    """With the machine's registries, to which the flag's own parameters are added."""
-    name = use.use.lower()
-    if name not in found or "hosts" in use.parameters:
-        return [use]
-    if not (bases := found[name].uses(name)):
-        raise presets.BadUse(f"no registry was found on this machine; name one, as in --preset {name}:hosts=HOST")
-    if use.credential and len(hosts := {place.host for place in found[name].places["hosts"]}) > 1:
-        raise presets.BadUse(f"say which of {', '.join(sorted(hosts))} gets the credential, with hosts=HOST")
-    completed = []
-    for base in bases:
-        added = {key: base.parameters.get(key, ()) + more for key, more in use.parameters.items()}
-        completed.append(replace(base, parameters=base.parameters | added, credential=use.credential))
-    return completed
 
 
 def _secrets(settings: Sequence[str]) -> tuple[dict[str, schema.Credential], list[schema.Rule]]:

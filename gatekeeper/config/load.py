@@ -1,15 +1,10 @@
 """Loading a configuration: its files, then the checks on the whole."""
 
-import ssl
 from pathlib import Path
 
-from gatekeeper import trust
-from gatekeeper.config import checks, schema
+from gatekeeper.config import checks, schema, source_checks
 from gatekeeper.config.assembly import Assembly
 from gatekeeper.config.files import report
-from gatekeeper.config.reader import Findings
-from gatekeeper.sources import files, forms
-from gatekeeper.sources.commands import Command
 
 
 def load(path: Path, *, check_sources: bool = True) -> schema.Config:
@@ -21,52 +16,6 @@ def assemble(path: Path, *, check_sources: bool = True) -> Assembly:
     """The same, with where each key was written."""
     assembly = Assembly(path)
     config = assembly.config
-    if findings := [*checks.check(config), *(_check_sources(config) if check_sources else ())]:
+    if findings := [*checks.check(config), *(source_checks.check_sources(config) if check_sources else ())]:
         raise report(assembly.located(key, cause) for key, cause in findings)
     return assembly
-
-
-def _check_sources(config: schema.Config) -> Findings:
-    for index, name in enumerate(config.upstream.ca_files):
-        try:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(
-                cadata="".join(trust.certificates_in(Path(name)))
-            )
-        except (ssl.SSLError, ValueError):
-            yield ("upstream", "ca_files", index), f"{name} does not hold PEM certificates"
-        except OSError as error:
-            yield ("upstream", "ca_files", index), f"cannot read {name}: {error.strerror}"
-    for key, source in config.sources().items():
-        if cause := source_problem(config, key, source):
-            yield key, cause
-
-
-def source_problem(config: schema.Config, key: schema.SourceKey, source: schema.Source) -> str | None:
-    """What can be told without running a command or calling a service."""
-    try:
-        if source.kind == "exec":
-            Command(source.text).program()
-        elif source.kind != "vault":
-            secret = files.read_from(files.open_source(source.text))
-            _check_form(config, key, secret)
-    except files.SecretUnavailable as error:
-        return f"{'the command' if source.kind == 'exec' else source.text} {error}"
-    return None
-
-
-def _check_form(config: schema.Config, key: schema.SourceKey, secret: bytes) -> None:
-    match key:
-        case ("credentials", str(name), _) if config.credentials[name].type in ("github_app", "aws_sigv4"):
-            return
-        case ("daemon", "ca", _):
-            forms.authority(secret)
-        case ("web", "tls"):
-            forms.server_context(secret)
-        case ("notify", _, "url"):
-            forms.webhook_url(secret)
-        case ("notify", _, "secret"):
-            forms.webhook_key(secret)
-        case ("people", _, "password") | ("web", "sso_secret"):
-            forms.password(secret)
-        case _:
-            files.one_line(secret)

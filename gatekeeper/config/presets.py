@@ -19,7 +19,8 @@ from msgspec.structs import replace
 from gatekeeper.config import schema
 from gatekeeper.config.document import Problem
 from gatekeeper.config.files import Located, read_nodes, report, typed
-from gatekeeper.config.reader import Findings, KeyPath, Reader, describe, nearest
+from gatekeeper.config.findings import Findings, KeyPath, describe, nearest
+from gatekeeper.config.reader import Reader
 from gatekeeper.text import printable
 
 _BUILT_IN = Path(__file__).parent / "built_in"

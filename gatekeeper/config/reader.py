@@ -3,9 +3,8 @@
 A scalar is read as the type that its key expects, so `no` stays a word and `1.10` a version.
 """
 
-import difflib
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cache
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -13,10 +12,9 @@ import msgspec
 import yaml
 
 from gatekeeper.config.document import Problem, odd_space
+from gatekeeper.config.findings import KeyPath, describe, nearest
 from gatekeeper.config.values import port_or_off
 
-type KeyPath = tuple[str | int, ...]
-type Findings = Iterator[tuple[KeyPath, str]]
 type _Entries = dict[str, tuple[yaml.Node, yaml.Node]]
 
 _NULL = "tag:yaml.org,2002:null"
@@ -155,17 +153,6 @@ class Reader:
                     self._merged[other] = self._entries(other, path, depth + 1)
                 entries = self._merged[other] | entries
         return entries
-
-
-def describe(path: KeyPath) -> str:
-    """A prefix such as `rules[2].hosts: `."""
-    text = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
-    return f"{text[1:]}: " if path else ""
-
-
-def nearest(word: str, choices: Iterable[str]) -> str | None:
-    matches = difflib.get_close_matches(word.lower(), list(choices), n=1, cutoff=0.55)
-    return matches[0] if matches else None
 
 
 @cache

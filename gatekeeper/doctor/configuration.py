@@ -6,7 +6,8 @@ from pathlib import Path
 
 from gatekeeper import trust
 from gatekeeper.config import schema
-from gatekeeper.config.load import load, source_problem
+from gatekeeper.config.load import load
+from gatekeeper.config.source_checks import source_problem
 from gatekeeper.doctor.check import Check
 from gatekeeper.errors import UsageError
 from gatekeeper.policy.judge import Policy

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 
 from gatekeeper import limits
 from gatekeeper.errors import GatekeeperError
-from gatekeeper.ipc.messages import Provisions
+from gatekeeper.ipc.launch_messages import Provisions
 from gatekeeper.launcher import environment, filesystem, trust_stores
 from gatekeeper.launcher.bounds import Bounds
 from gatekeeper.launcher.contents import Contents

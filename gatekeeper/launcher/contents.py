@@ -3,11 +3,12 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gatekeeper.ipc.messages import Provisions
+from msgspec import Struct
+
+from gatekeeper.ipc.launch_messages import Provisions
 from gatekeeper.launcher import mount_points, survey
 from gatekeeper.launcher.spec import Spec
 
@@ -15,8 +16,7 @@ if TYPE_CHECKING:
     from gatekeeper.changes.overlay import Overlay
 
 
-@dataclass(frozen=True)
-class Contents:
+class Contents(Struct, frozen=True):
     spec: Spec
     hidden: list[Path]
     forced: list[Path]  # the sockets and credentials that it can see

@@ -5,15 +5,17 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+
+from msgspec import Struct
 
 from gatekeeper import trust
 from gatekeeper.errors import UsageError
-from gatekeeper.ipc.messages import Provisions
+from gatekeeper.ipc.launch_messages import Provisions
 from gatekeeper.launcher.environment import TRUST_BUNDLE
 from gatekeeper.launcher.spec import HOME, SCRATCH, Mount
 
+_IN_SCRATCH = tuple(f"{top}/" for top in SCRATCH)
 _SYSTEM_FOLDERS = ("usr", "bin", "sbin", "lib", "lib32", "lib64", "libx32")
 # What installed programs need from /etc. Nothing here holds a secret, or says where this host is.
 _ETC_PATTERNS = (
@@ -36,8 +38,7 @@ _ETC_PATTERNS = (
 )
 
 
-@dataclass(frozen=True)
-class File:
+class File(Struct, frozen=True):
     """One that is made for the sandbox. `over` is the mount whose file of that name it covers."""
 
     target: PurePosixPath
@@ -68,6 +69,7 @@ def arguments(mounts: Sequence[Mount], files: dict[File, int], provisions: Provi
             yield from _parents(PurePosixPath(alias))
             yield from ("--symlink", TRUST_BUNDLE, alias)
     ordered = [*system, *sorted(mounts, key=lambda mount: len(mount.target.parts))]
+    hidden = [Path(name).resolve() for name in provisions.hidden_paths]
     for position, mount in enumerate(ordered):
         if mount in ordered[position + 1 :]:
             continue  # its repeat would hide it, and the files that cover it
@@ -76,7 +78,7 @@ def arguments(mounts: Sequence[Mount], files: dict[File, int], provisions: Provi
         for file, descriptor in files.items():
             if file.over == mount:
                 yield from ("--perms", "0644", "--ro-bind-data", str(descriptor), str(file.target))
-        yield from _protections(mount, provisions)
+        yield from _protections(mount, hidden, provisions)
 
 
 def empty_folder(target: PurePosixPath) -> list[str]:
@@ -101,14 +103,14 @@ def _new_file(target: PurePosixPath, descriptor: int) -> Iterator[str]:
 
 def _parents(target: PurePosixPath) -> Iterator[str]:
     # Left to itself, bubblewrap makes some of them 0700, which shuts out a user other than its own.
-    for parent in reversed(target.parents[:-1]):
-        is_scratch = any(top in parent.parents for top in SCRATCH)
-        yield from ("--perms", "0777" if is_scratch else "0755", "--dir", str(parent))
+    parent = ""
+    for name in target.parts[1:-1]:
+        parent += f"/{name}"
+        yield from ("--perms", "0777" if parent.startswith(_IN_SCRATCH) else "0755", "--dir", parent)
 
 
-def _protections(mount: Mount, provisions: Provisions) -> Iterator[str]:
+def _protections(mount: Mount, hidden: list[Path], provisions: Provisions) -> Iterator[str]:
     """Keep the daemon's keys, records, secrets and rules from the sandbox, even inside its workspace."""
-    hidden = [Path(name).resolve() for name in provisions.hidden_paths]
     fixed = [Path(name).resolve() for name in provisions.read_only_paths] if mount.writable else []
     for path in hidden:
         if mount.source.is_relative_to(path):

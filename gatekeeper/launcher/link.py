@@ -4,8 +4,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from gatekeeper.errors import GatekeeperError
-from gatekeeper.ipc import messages
 from gatekeeper.ipc.client import Client
+from gatekeeper.ipc.command_messages import GetStatus, Status
+from gatekeeper.ipc.launch_messages import Attach, Attached, Claims, Denial, Detach, Prepare, Provisions, Watch
 from gatekeeper.ipc.wire import CallFailed, Done, Packet
 from gatekeeper.launcher.bounds import Bounds
 from gatekeeper.launcher.contents import Contents
@@ -30,8 +31,8 @@ class Link:
     def fileno(self) -> int:
         return self._client.fileno()
 
-    def prepare(self, claims: messages.Claims) -> messages.Provisions:
-        provisions = self._client.call(messages.Prepare(claims), messages.Provisions)
+    def prepare(self, claims: Claims) -> Provisions:
+        provisions = self._client.call(Prepare(claims), Provisions)
         self._authority = provisions.authority
         return provisions
 
@@ -55,9 +56,9 @@ class Link:
             unenforced=bounds.unenforced,
             published=spec.published,
         )
-        request = messages.Attach(spec.claims, namespace, process, launch, self._authority)
-        self._sandbox = self._client.call(request, messages.Attached).sandbox
-        self._client.call(messages.Watch(self._sandbox), Done)
+        request = Attach(spec.claims, namespace, process, launch, self._authority)
+        self._sandbox = self._client.call(request, Attached).sandbox
+        self._client.call(Watch(self._sandbox), Done)
         return self._sandbox
 
     def receive(self) -> None:
@@ -72,15 +73,15 @@ class Link:
             self.reconnect()
         if self._sandbox is not None and not self.lost:
             with suppress(CallFailed):  # the daemon releases a sandbox whose processes are gone anyway
-                self._client.call(messages.Detach(self._sandbox, exit_status), Done)
+                self._client.call(Detach(self._sandbox, exit_status), Done)
         self._client.close()
 
     def reconnect(self) -> None:
         self._client.close()
         try:
             self._client = Client(self._socket, self._on_notice)
-            self._client.call(messages.GetStatus(), messages.Status)  # returns once control knows the sandboxes
-            self._client.call(messages.Watch(self._sandbox or ""), Done)
+            self._client.call(GetStatus(), Status)  # returns once control knows the sandboxes
+            self._client.call(Watch(self._sandbox or ""), Done)
         except GatekeeperError:
             if not self.lost:
                 tell("the daemon has gone, so the sandbox has no network")
@@ -91,7 +92,7 @@ class Link:
             self.lost = False
 
     def _on_notice(self, packet: Packet) -> None:
-        self._notices.add(packet.open(messages.Denial))
+        self._notices.add(packet.open(Denial))
 
 
 def _valid(text: str) -> str:

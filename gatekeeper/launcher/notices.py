@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 from contextlib import suppress
 
-from gatekeeper.ipc.messages import Denial
+from gatekeeper.ipc.launch_messages import Denial
 from gatekeeper.policy.names import join_authority
 from gatekeeper.state import StateDir, default_path
 from gatekeeper.text import clipped, printable

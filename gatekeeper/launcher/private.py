@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
+from gatekeeper import imports
 from gatekeeper.config.schema import Config
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc.wire import Failure, Message, Packet
@@ -43,7 +44,8 @@ def _serve(config: Config, config_file: Path | None, state: StateDir, lifeline: 
         nothing = os.open(os.devnull, os.O_RDWR)
         os.dup2(nothing, 0)
         os.dup2(nothing, 1)
-        from gatekeeper.supervisor.daemon import run_daemon
+        with imports.lasting():
+            from gatekeeper.supervisor.daemon import run_daemon
 
         def announce(path: Path) -> None:
             Packet.of("reply", 0, _Ready(os.fsencode(path))).send(lifeline)

@@ -16,7 +16,7 @@ from typing import NoReturn
 from gatekeeper import limits
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc.client import Client
-from gatekeeper.ipc.messages import Visit
+from gatekeeper.ipc.launch_messages import Visit
 from gatekeeper.ipc.wire import Done
 from gatekeeper.linux import namespaces, syscalls
 from gatekeeper.linux.files import Descriptor

@@ -5,19 +5,19 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+
+from msgspec import Struct
 
 from gatekeeper.config import sandbox_schema
 from gatekeeper.config.sandbox_schema import Sandbox
 from gatekeeper.errors import UsageError
-from gatekeeper.ipc.messages import Claims
+from gatekeeper.ipc.launch_messages import Claims
 from gatekeeper.launcher.links import real_source
 from gatekeeper.launcher.spec import HOME, WORKSPACE, Account, Mount, Spec
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(Struct, frozen=True):
     """A flag replaces a single default, and adds to a list or a mapping."""
 
     command: tuple[str, ...]

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from gatekeeper.changes.location import store_folder
 from gatekeeper.config import sandbox_schema
-from gatekeeper.ipc.messages import Provisions
+from gatekeeper.ipc.launch_messages import Provisions
 from gatekeeper.launcher import copying, environment, missing, mount_points
 from gatekeeper.launcher.bounds import Bounds, bounded
 from gatekeeper.launcher.bubblewrap import Sandbox

@@ -4,19 +4,21 @@ import os
 import pwd
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from gatekeeper.ipc.messages import Claims
+from msgspec import Struct
+
+from gatekeeper.ipc.launch_messages import Claims
 from gatekeeper.linux import namespaces
 
 WORKSPACE = PurePosixPath("/workspace")
 HOME = PurePosixPath("/home/agent")
 SCRATCH = (PurePosixPath("/tmp"), PurePosixPath("/var/tmp"), HOME, WORKSPACE)  # in memory, unless a mount covers them
 
+_NO_HOME = Path("/nonexistent")
 
-@dataclass(frozen=True)
-class Mount:
+
+class Mount(Struct, frozen=True):
     source: Path
     target: PurePosixPath
     writable: bool = False
@@ -25,12 +27,11 @@ class Mount:
         return f"{self.source}:{self.target}:{'rw' if self.writable else 'ro'}"
 
 
-@dataclass(frozen=True)
-class Account:
+class Account(Struct, frozen=True):
     name: str
     uid: int
     gid: int
-    home: Path = Path("/nonexistent")  # on the host
+    home: Path = _NO_HOME  # on the host
 
     @property
     def is_hosts_root(self) -> bool:
@@ -70,11 +71,10 @@ class Account:
             name, home = entry.pw_name, home or entry.pw_dir
         except KeyError:
             name = "agent"
-        return Account(name, uid, gid, Path(home or Account.home).absolute())
+        return Account(name, uid, gid, Path(home or _NO_HOME).absolute())
 
 
-@dataclass(frozen=True)
-class Spec:
+class Spec(Struct, frozen=True):
     command: tuple[str, ...]
     claims: Claims
     account: Account

@@ -37,11 +37,12 @@ _PUBLIC_ROOTS = Path("/usr/share/ca-certificates/mozilla")
 
 
 def files(bundle: bytes, mounts: Sequence[Mount]) -> Iterator[File]:
-    yield from _for_java(bundle, mounts)
-    yield from _for_chromium(bundle)
+    certificates = trust.decoded(bundle)
+    yield from _for_java(certificates, mounts)
+    yield from _for_chromium(certificates)
 
 
-def _for_java(bundle: bytes, mounts: Sequence[Mount]) -> list[File]:
+def _for_java(certificates: Sequence[bytes], mounts: Sequence[Mount]) -> list[File]:
     places: list[tuple[PurePosixPath, Mount | None]] = [
         (PurePosixPath(path), None) for path in _SHARED_JAVA_STORES if Path(path).parent.is_dir()
     ]
@@ -50,7 +51,7 @@ def _for_java(bundle: bytes, mounts: Sequence[Mount]) -> list[File]:
         places += ((path, mount) for path in _own_java_stores(mount))
     if not places:
         return []
-    store = java_keystore.encode(trust.decoded(bundle))
+    store = java_keystore.encode(certificates)
     return [File(path, store, over=mount) for path, mount in places]
 
 
@@ -65,7 +66,7 @@ def _own_java_stores(mount: Mount) -> set[PurePosixPath]:
     return found
 
 
-def _for_chromium(bundle: bytes) -> Iterator[File]:
+def _for_chromium(certificates: Sequence[bytes]) -> Iterator[File]:
     """The headless shell ignores policies, and the database is not found if HOME changes; hence both."""
     if not any(any(_USR.source.glob(pattern)) for pattern in _NSS_LIBRARIES):
         return
@@ -73,7 +74,7 @@ def _for_chromium(bundle: bytes) -> Iterator[File]:
 
     # Chromium brings its own public roots, and has withdrawn some that the system still lists.
     public = set(trust.decoded(b"".join(path.read_bytes() for path in _PUBLIC_ROOTS.glob("*.crt"))))
-    roots = [root for root in trust.decoded(bundle) if root not in public]
+    roots = [root for root in certificates if root not in public]
     policy = json.dumps({"CACertificates": [base64.b64encode(root).decode() for root in roots]}).encode()
     for folder in _CHROMIUM_SETTINGS:
         yield File(PurePosixPath(folder, "policies/managed/gatekeeper.json"), policy)

@@ -8,7 +8,7 @@ import yaml
 from gatekeeper.config import checks
 from gatekeeper.config.assembly import TEST_SUFFIXES, Assembly
 from gatekeeper.config.files import Located, read_nodes, report, typed
-from gatekeeper.config.reader import describe
+from gatekeeper.config.findings import describe
 from gatekeeper.errors import UsageError
 from gatekeeper.policy.judge import Policy
 from gatekeeper.review.expectations import Case, Suite

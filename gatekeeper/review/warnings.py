@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
 from gatekeeper.config import schema
-from gatekeeper.config.reader import KeyPath
+from gatekeeper.config.findings import KeyPath
 from gatekeeper.policy import addresses
 from gatekeeper.policy.addresses import AddressClass
 from gatekeeper.policy.judge import Policy

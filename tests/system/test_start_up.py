@@ -1,0 +1,26 @@
+"""What a run waits for before its command starts. Imports are most of it."""
+
+import re
+
+ONLY_FOR_A_FILE = {"yaml", "gatekeeper.config.load"}
+ONLY_FOR_A_DAEMON = {"asyncio", "ssl", "cel_expr_python", "gatekeeper.config.schema", "gatekeeper.ipc.messages"}
+RULES = "rules: [{name: docs, hosts: [docs.forge.test]}]"
+
+
+def imported_by(gatekeeper, *flags):
+    done = gatekeeper("run", *flags, "--", "true", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert done.returncode == 0, done.stderr
+    return set(re.findall(r"(?m)^import time:.*\| +(\S+)$", done.stderr))
+
+
+def test_a_joined_run_imports_nothing_of_a_daemons(gatekeeper):
+    gatekeeper.serve(RULES)
+    heavy = ONLY_FOR_A_FILE | ONLY_FOR_A_DAEMON
+    assert not heavy & imported_by(gatekeeper)
+    assert heavy <= imported_by(gatekeeper, "-c", gatekeeper.config(RULES))
+
+
+def test_a_run_with_no_file_and_no_preset_imports_no_reader_of_either(gatekeeper):
+    heavy = {"yaml", "gatekeeper.discovery"}
+    assert not heavy & imported_by(gatekeeper, "--allow", "docs.forge.test")
+    assert heavy <= imported_by(gatekeeper, "--preset", "npm:hosts=docs.forge.test")
