@@ -1,4 +1,4 @@
-"""Making a sandbox's text safe to show."""
+"""Text for people: a sandbox's own made safe to show, counts and durations."""
 
 import re
 import unicodedata

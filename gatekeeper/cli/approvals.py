@@ -7,7 +7,7 @@ from gatekeeper.approval import timestamp
 from gatekeeper.cli.approval_listing import visible_approvals
 from gatekeeper.cli.approval_text import in_full, one_line
 from gatekeeper.cli.deciding import checked_reason, decide, find
-from gatekeeper.cli.options import checked, json_option, print_json, state_option
+from gatekeeper.cli.options import checked, json_option, print_json, state_option, warn
 from gatekeeper.cli.watching import ask_about, changes
 from gatekeeper.config import values
 from gatekeeper.control.rotation import rotate_grant_key
@@ -82,7 +82,7 @@ def deny(approval_id: str, reason: str | None, as_json: bool, state: StateDir) -
 def watch(as_json: bool, state: StateDir) -> None:
     """Follow approvals until interrupted. At a terminal, decide each as it comes."""
     interactive = not as_json and sys.stdin.isatty() and sys.stdout.isatty()
-    click.echo(f"gatekeeper: watching {state.path}", err=True)
+    warn(f"watching {state.path}")
     with suppress(KeyboardInterrupt):
         for approval in changes(state):
             if as_json:

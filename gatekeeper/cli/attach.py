@@ -4,20 +4,24 @@ from pathlib import Path
 import click
 
 from gatekeeper.cli.daemons import serving
-from gatekeeper.cli.options import checked, json_option, labels_of, print_json, state_option
-from gatekeeper.config import values
+from gatekeeper.cli.options import (
+    claims_of,
+    claims_options,
+    json_option,
+    print_json,
+    state_option,
+    warn,
+)
 from gatekeeper.errors import UsageError
 from gatekeeper.ipc import messages
 from gatekeeper.launcher.foreign import attachment
-from gatekeeper.launcher.notices import tell
 from gatekeeper.state import StateDir
 
 
 @click.command()
 @click.option("--pid", type=click.IntRange(1, 2**31 - 1), metavar="N", help="A process in the namespace.")
 @click.option("--netns", type=click.Path(path_type=Path), metavar="PATH", help="Or its file, as in /run/netns/NAME.")
-@click.option("--label", multiple=True, metavar="K=V", help="Label the sandbox, for rules and records.")
-@click.option("--principal", metavar="NAME", help="On whose behalf it runs. Default: the user.")
+@claims_options
 @json_option
 @state_option
 def attach(
@@ -26,13 +30,13 @@ def attach(
     """Guard a network namespace that something else made, and print the sandbox's id."""
     if (pid is None) == (netns is None):
         raise UsageError("give either --pid or --netns")
-    claims = messages.Claims(principal and checked("--principal", values.plain_text, principal), labels_of(label))
+    claims = claims_of(principal, label)
     with serving(state) as client:
         provisions = client.call(messages.Prepare(claims), messages.Provisions)
         request = attachment(claims, pid=pid, path=netns, authority=provisions.authority)
         sandbox = client.call(request, messages.Attached).sandbox
     if provisions.warning:
-        tell(provisions.warning)
+        warn(provisions.warning)
     if as_json:
         print_json({"id": sandbox, "trust_bundle": str(state.joined().trust_bundle), "env": provisions.placeholders})
     else:

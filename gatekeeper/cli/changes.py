@@ -2,16 +2,16 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
-from datetime import UTC, datetime
 from typing import Any
 
 import click
 
+from gatekeeper.approval import timestamp
 from gatekeeper.changes import applying, diff, model
 from gatekeeper.changes.location import store_folder
 from gatekeeper.changes.reading import Trees
 from gatekeeper.changes.store import Run, Store
-from gatekeeper.cli.options import json_option, print_json, state_option
+from gatekeeper.cli.options import json_option, print_json, state_option, warn
 from gatekeeper.errors import GatekeeperError, UsageError
 from gatekeeper.linux import namespaces
 from gatekeeper.state import StateDir
@@ -34,7 +34,7 @@ def list_runs(as_json: bool, state: StateDir) -> None:
         runs, problems = store.runs()
         rows = [_summary(run) for run in runs]
     for problem in problems:
-        click.echo(f"gatekeeper: {printable(problem)}", err=True)
+        warn(problem)
     if as_json:
         print_json(rows)
     for row in [] if as_json else rows:
@@ -128,7 +128,7 @@ def _opened(state: StateDir) -> Iterator[Store]:
 def _summary(run: Run) -> dict[str, Any]:
     return {
         "id": run.facts.id,
-        "started": datetime.fromtimestamp(run.facts.started, UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        "started": timestamp(run.facts.started),
         "state": "running" if run.is_in_use() else "empty" if run.is_empty() else "waiting",
         "workspace": run.facts.workspace,
     }

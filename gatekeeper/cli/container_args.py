@@ -7,13 +7,18 @@ from typing import Any
 import click
 
 from gatekeeper.cli.daemons import serving
-from gatekeeper.cli.options import checked, json_option, labels_of, print_json, state_option
-from gatekeeper.config import values
+from gatekeeper.cli.options import (
+    claims_of,
+    claims_options,
+    json_option,
+    print_json,
+    state_option,
+    warn,
+)
 from gatekeeper.containers.bundle import amend
 from gatekeeper.containers.settings import Settings
 from gatekeeper.errors import GatekeeperError, UsageError
 from gatekeeper.ipc import messages
-from gatekeeper.launcher.notices import tell
 from gatekeeper.state import StateDir
 
 _REFUSED_FLAGS = "--network=none --gatekeeper-container-args-failed"
@@ -45,8 +50,7 @@ class _FailsClosed(click.Command):
 
 
 @click.command("container-args", cls=_FailsClosed)
-@click.option("--label", multiple=True, metavar="K=V", help="Label the sandbox, for rules and records.")
-@click.option("--principal", metavar="NAME", help="On whose behalf it runs. Default: the user.")
+@claims_options
 @click.option("--bundle", type=click.Path(path_type=Path), metavar="DIR", help="Amend DIR/config.json, for runc.")
 @json_option
 @state_option
@@ -56,11 +60,11 @@ def container_args(
     """Print the flags that make one podman container a sandbox."""
     if bundle is not None and as_json:
         raise UsageError("give either --bundle or --json")
-    claims = messages.Claims(principal and checked("--principal", values.plain_text, principal), labels_of(label))
+    claims = claims_of(principal, label)
     with serving(state) as client:
         provisions = client.call(messages.Prepare(claims, for_ticket=True), messages.Provisions)
     if provisions.warning:
-        tell(provisions.warning)
+        warn(provisions.warning)
     settings = Settings.of(provisions, state.joined())
     if bundle is not None:
         amend(bundle, settings)

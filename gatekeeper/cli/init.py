@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from gatekeeper import discovery
-from gatekeeper.cli.options import state_option
+from gatekeeper.cli.options import state_option, warn
 from gatekeeper.config import presets
 from gatekeeper.discovery import proxy, starter
 from gatekeeper.discovery.machine import Machine
@@ -38,7 +38,7 @@ def init(file: str, force: bool, list_presets: bool, state: StateDir) -> None:
     _write(Path(file), text, force)
     for name, findings in (*found.items(), ("proxy", search.found)):
         for note in findings.notes:
-            click.echo(printable(f"gatekeeper: {name}: {note}"), err=True)
+            warn(f"{name}: {note}")
     allowed = ", ".join(preset for preset, findings in found.items() if findings.uses(preset))
     click.echo(
         printable(f"Wrote {file}. " + (f"It allows downloads for: {allowed}." if allowed else "It allows nothing."))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from gatekeeper.cli.options import checked, json_option, labels_of, print_json, state_option
+from gatekeeper.cli.options import checked, json_option, labels_of, print_json, state_option, warn
 from gatekeeper.cli.record_text import describe, summary_lines
 from gatekeeper.config import values
 from gatekeeper.errors import GatekeeperError, UsageError
@@ -106,14 +106,14 @@ def verify(expect: Sequence[str], key: Path | None, as_json: bool, state: StateD
 
 
 def _records(state: StateDir, path: Path, *, follow: bool = False) -> Iterator[Record]:
-    def warn(file: Path, line: int) -> None:
-        click.echo(f"gatekeeper: {file}:{line}: this line is damaged", err=True)
+    def damaged(file: Path, line: int) -> None:
+        warn(f"{file}:{line}: this line is damaged")
 
     state.check_format()
     try:
         if not follow and not path.exists() and not state.archives_of(path):
             raise GatekeeperError(f"there are no records in {state.path}: nothing has run there")
-        yield from read_all(state, path, warn, follow=follow)
+        yield from read_all(state, path, damaged, follow=follow)
     except OSError as error:
         raise state.unusable(error) from None
 

@@ -8,7 +8,11 @@ import click
 
 from gatekeeper.config import values
 from gatekeeper.errors import UsageError
+from gatekeeper.ipc.launch_messages import Claims
 from gatekeeper.state import StateDir, default_path
+from gatekeeper.text import printable
+
+FILE = click.Path(path_type=Path, readable=False)  # whoever opens it says what is wrong with it
 
 
 def _state(context: click.Context, _: click.Parameter, value: str | None) -> StateDir:
@@ -33,9 +37,20 @@ def json_option[F: Callable[..., object]](command: F) -> F:
 
 
 def config_option[F: Callable[..., object]](*, required: bool) -> Callable[[F], F]:
-    kind = click.Path(path_type=Path, readable=False)
     return click.option(
-        "-c", "--config", "config_file", metavar="FILE", type=kind, required=required, help="The rules."
+        "-c", "--config", "config_file", metavar="FILE", type=FILE, required=required, help="The rules."
+    )
+
+
+def claims_options[F: Callable[..., object]](command: F) -> F:
+    """For `claims_of`."""
+    principal = click.option("--principal", metavar="NAME", help="On whose behalf it runs. Default: the user.")
+    return label_option(principal(command))
+
+
+def label_option[F: Callable[..., object]](command: F) -> F:
+    return click.option("--label", multiple=True, metavar="K=V", help="Label the sandbox, for rules and records.")(
+        command
     )
 
 
@@ -56,6 +71,14 @@ def labels_of(settings: Sequence[str]) -> dict[str, str]:
             raise UsageError(f"--label: '{key}' is given two values")
         checked(f"--label {key}", values.plain_text, value)
     return found
+
+
+def claims_of(principal: str | None, label: Sequence[str]) -> Claims:
+    return Claims(principal and checked("--principal", values.plain_text, principal), labels_of(label))
+
+
+def warn(text: str) -> None:
+    click.echo(f"gatekeeper: {printable(text)}", err=True)
 
 
 def print_json(value: object) -> None:

@@ -2,11 +2,10 @@ import click
 
 from gatekeeper import limits
 from gatekeeper.cli.daemons import serving
-from gatekeeper.cli.options import state_option
+from gatekeeper.cli.options import state_option, warn
 from gatekeeper.errors import UsageError
 from gatekeeper.ipc import messages
 from gatekeeper.state import StateDir
-from gatekeeper.text import printable
 
 
 @click.command()
@@ -23,4 +22,4 @@ def reload_daemon(state: StateDir) -> None:
         raise UsageError(f"not reloaded; the old policy stays in force:\n{outcome.note}")
     click.echo(f"reloaded: policy {outcome.policy}")
     if outcome.note:
-        click.echo(f"gatekeeper: {printable(outcome.note)}", err=True)
+        warn(outcome.note)

@@ -8,7 +8,7 @@ from typing import Any, get_args
 import click
 import msgspec
 
-from gatekeeper.cli.options import checked, config_option, json_option, labels_of, print_json, state_option
+from gatekeeper.cli.options import FILE, checked, config_option, json_option, labels_of, print_json, state_option, warn
 from gatekeeper.config import values
 from gatekeeper.config.load import assemble, load
 from gatekeeper.errors import UsageError
@@ -26,10 +26,9 @@ from gatekeeper.review.warnings import Code, cautions
 from gatekeeper.state import StateDir
 from gatekeeper.text import counted, printable
 
-_FILE = click.Path(path_type=Path, readable=False)
 _FORMAT = 1  # of what --json prints
 
-_log_option = click.option("--log", metavar="FILE", type=_FILE, help="Records to read. Default: the state directory's.")
+_log_option = click.option("--log", metavar="FILE", type=FILE, help="Records to read. Default: the state directory's.")
 
 
 @click.group()
@@ -64,8 +63,8 @@ def check(config_file: Path, strict: bool, ignore: tuple[str, ...], as_json: boo
 
 @rules.command()
 @config_option(required=False)
-@click.argument("paths", metavar="[TESTFILE|FOLDER]...", nargs=-1, type=_FILE)
-@click.option("--junit", metavar="FILE", type=_FILE, help="Also write the results as JUnit XML.")
+@click.argument("paths", metavar="[TESTFILE|FOLDER]...", nargs=-1, type=FILE)
+@click.option("--junit", metavar="FILE", type=FILE, help="Also write the results as JUnit XML.")
 @click.option("--fail-on-untested", is_flag=True, help="Exit 1 if some rule decides no test.")
 @json_option
 @state_option
@@ -145,8 +144,8 @@ def explain(config_file: Path, words: tuple[str, ...], as_json: bool, state: Sta
 
 
 @rules.command()
-@click.argument("old_file", metavar="OLD", type=_FILE)
-@click.argument("new_file", metavar="NEW", type=_FILE)
+@click.argument("old_file", metavar="OLD", type=FILE)
+@click.argument("new_file", metavar="NEW", type=FILE)
 @click.option("--fail-on-widen", is_flag=True, help="Exit 1 if anything widened, or may have.")
 @_log_option
 @json_option
@@ -163,7 +162,7 @@ def diff(old_file: Path, new_file: Path, fail_on_widen: bool, log: Path | None, 
     except UsageError as error:
         if log is not None:
             raise
-        click.echo(f"gatekeeper: no records were compared: {printable(str(error))}", err=True)
+        warn(f"no records were compared: {error}")
     if as_json:
         changed = [{**shift._asdict(), "seen": str(shift.seen), "count": shift.seen.count} for shift in shifts]
         widened = [each._asdict() for each in found]
@@ -266,7 +265,7 @@ def _sightings(log: Path | None, state: StateDir, *, by_sandbox: bool, by_time: 
         note = f"{path}: skipped {counted(skipped, 'line')}, damaged or of another format"
         if not found:
             raise UsageError(note)
-        click.echo(f"gatekeeper: {printable(note)}", err=True)
+        warn(note)
     return found
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from gatekeeper import imports
-from gatekeeper.cli.options import checked, config_option, labels_of, state_option
+from gatekeeper.cli.options import checked, config_option, label_option, labels_of, state_option
 from gatekeeper.config import sandbox_schema, values
 from gatekeeper.errors import GatekeeperError, UsageError
 from gatekeeper.ipc.client import NoDaemon
@@ -46,7 +46,7 @@ class RunFailed(GatekeeperError):
 @click.option("--home", metavar="DIR", help="Keep its home in this folder.")
 @click.option("--force-mount", multiple=True, metavar="PATH", help="Accept sockets and credentials at or in this path.")
 @click.option("--env", multiple=True, metavar="K[=V]", help="Set a variable, or pass on the caller's.")
-@click.option("--label", multiple=True, metavar="K=V", help="Label the sandbox, for rules and records.")
+@label_option
 @click.option("--principal", metavar="NAME", help="On whose behalf it runs. Default: the user, also under sudo.")
 @click.option("--memory", metavar="SIZE", help="Limit its memory, as in 512M.")
 @click.option("--pids", metavar="N", help="Limit its processes and threads.")

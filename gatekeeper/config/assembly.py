@@ -61,9 +61,6 @@ class Assembly:
             return place.located(f"rule '{self.config.rules[int(key[1])].name}': {describe(key[2:])}{cause}")
         return place.located(cause, key[2:])
 
-    def is_from_preset(self, index: int) -> bool:
-        return self._places["rules", index].key[0] == "presets"
-
     def _add(self, path: Path, within: tuple[Path, ...], root: yaml.Node | None = None) -> schema.Config:
         self.files.append(path)
         self._seen.add(real := Path(os.path.realpath(path)))

@@ -5,7 +5,7 @@ from ipaddress import ip_network
 
 from gatekeeper import limits
 from gatekeeper.config import schema
-from gatekeeper.config.findings import Findings, KeyPath, nearest
+from gatekeeper.config.findings import Findings, KeyPath, hint
 
 # For each type of channel, the keys that it needs and those that it may have.
 _INCOMING = (("url",), ())
@@ -45,9 +45,8 @@ def _check_approvers(config: schema.Config) -> Findings:
     for path, place in places:
         for name in place.approvers or ():
             if name not in config.people:
-                close = nearest(name, config.people)
-                hint = f"did you mean '{close}'?" if close else "add them under `people`"
-                yield (*path, "approvers"), f"there is no person '{name}'; {hint}"
+                cure = hint(name, config.people, "add them under `people`")
+                yield (*path, "approvers"), f"there is no person '{name}'; {cure}"
         asks = place.action == "ask" if isinstance(place, schema.Rule) else place.default == "ask"
         allowed = config.self_approval if place.self_approval is None else place.self_approval
         if asks and not allowed and not (place.approvers or config.approvers):

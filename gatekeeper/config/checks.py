@@ -7,7 +7,7 @@ from gatekeeper import limits
 from gatekeeper.config import schema
 from gatekeeper.config.chat_checks import check_chat
 from gatekeeper.config.credential_checks import check_credentials
-from gatekeeper.config.findings import Findings, nearest
+from gatekeeper.config.findings import Findings, hint
 from gatekeeper.policy.model import DEFAULT_RULE
 from gatekeeper.policy.names import INTERNAL_NAME, LOCALHOST
 from gatekeeper.policy.patterns import HostIndex, pattern_network
@@ -60,9 +60,8 @@ def _check_rule(rule: Rule, config: schema.Config) -> Iterator[tuple[str, str]]:
     if spec.name == DEFAULT_RULE:
         yield "name", f"'{DEFAULT_RULE}' is the name that records give when no rule matched; choose another"
     if spec.credential is not None and spec.credential not in config.credentials:
-        close = nearest(spec.credential, config.credentials)
-        hint = f"did you mean '{close}'?" if close else "define it under `credentials`"
-        yield "credential", f"there is no credential '{spec.credential}'; {hint}"
+        cure = hint(spec.credential, config.credentials, "define it under `credentials`")
+        yield "credential", f"there is no credential '{spec.credential}'; {cure}"
     if spec.severity is not None and spec.action != "deny":
         yield "severity", "only a rule with `action: deny` has a severity"
     if spec.action == "deny":

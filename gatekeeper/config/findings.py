@@ -13,6 +13,10 @@ def describe(path: KeyPath) -> str:
     return f"{text[1:]}: " if path else ""
 
 
+def hint(word: str, choices: Iterable[str], otherwise: str) -> str:
+    return f"did you mean '{close}'?" if (close := nearest(word, choices)) else otherwise
+
+
 def nearest(word: str, choices: Iterable[str]) -> str | None:
     matches = difflib.get_close_matches(word.lower(), list(choices), n=1, cutoff=0.55)
     return matches[0] if matches else None

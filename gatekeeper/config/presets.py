@@ -6,7 +6,7 @@ A rule that mentions a parameter with no value is left out, and so is a `credent
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from itertools import product
 from math import prod
 from pathlib import Path
@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from gatekeeper.config import schema
 from gatekeeper.config.document import Problem
 from gatekeeper.config.files import Located, read_nodes, report, typed
-from gatekeeper.config.findings import Findings, KeyPath, describe, nearest
+from gatekeeper.config.findings import Findings, KeyPath, describe, hint
 from gatekeeper.config.reader import Reader
 from gatekeeper.text import printable
 
@@ -72,9 +72,8 @@ def find(name: str, folder: Path) -> Path:
         return folder / os.path.expanduser(name)  # noqa: PTH111 - Path's raises for an unknown user
     known = built_in()
     if name.lower() not in known:
-        close = nearest(name, known)
-        hint = f"did you mean '{close}'?" if close else f"the presets are {', '.join(known)}"
-        raise BadUse(f"there is no preset '{name}'; {hint}", "use")
+        cure = hint(name, known, f"the presets are {', '.join(known)}")
+        raise BadUse(f"there is no preset '{name}'; {cure}", "use")
     return known[name.lower()]
 
 
@@ -101,9 +100,8 @@ def _check(head: Head) -> Findings:
             yield ("parameters", name, "default"), "a required parameter, or `credential`, cannot have a default"
 
 
-def _hint(name: str, known: Iterable[str]) -> str:
-    close = nearest(name, known)
-    return f"did you mean '{close}'?" if close else f"it has {', '.join(known) or 'none'}"
+def _hint(name: str, known: Collection[str]) -> str:
+    return hint(name, known, f"it has {', '.join(known) or 'none'}")
 
 
 def _entry(node: yaml.Node, name: str) -> yaml.Node | None:

@@ -149,30 +149,21 @@ def service_url(text: str) -> str:
 
 
 def nameserver(text: str) -> str:
-    try:
-        host, port = split_authority(f"[{text}]" if text.count(":") > 1 and "[" not in text else text)
-    except BadName:
-        host, port = "", None
+    host, port = _authority(f"[{text}]" if text.count(":") > 1 and "[" not in text else text)
     if not is_address(host):
         raise ValueError(f"'{text}' is not an address, or an address and port")
     return join_authority(host, port or 53)
 
 
 def connect_to(text: str) -> str:
-    try:
-        host, port = split_authority(text)
-    except BadName:
-        host, port = "", None
+    host, port = _authority(text)
     if not is_address(host) and host != LOCALHOST:
         raise ValueError(f"'{text}' is not an address or localhost, with an optional port, as in 127.0.0.1:11434")
     return join_authority(host, port)
 
 
 def listen(text: str) -> str:
-    try:
-        host, port = split_authority(text.replace(LOCALHOST, "127.0.0.1"))
-    except BadName:
-        host, port = "", None
+    host, port = _authority(text.replace(LOCALHOST, "127.0.0.1"))
     if not is_address(host) or port is None:
         raise ValueError(f"'{text}' is not an address and port, as in 127.0.0.1:8470")
     return join_authority(host, port)
@@ -199,10 +190,7 @@ def proxy_url(text: str) -> str:
     if "@" in text:  # not quoted, since it holds a password
         raise ValueError("leave the user and password out of the URL; give them as `username` and `password`")
     scheme, _, authority = text.rpartition("://")
-    try:
-        host, port = split_authority(authority.removesuffix("/"))
-    except BadName:
-        host, port = "", None
+    host, port = _authority(authority.removesuffix("/"))
     if scheme.lower() not in ("", "http") or not host:
         raise ValueError(f"'{text}' is not a URL such as http://proxy.corp.test:3128")
     return f"http://{join_authority(host, port or 80)}"
@@ -250,3 +238,11 @@ def size(text: str) -> int:
     if match is None:
         raise ValueError(f"'{text}' is not a size such as 512K or 8M")
     return int(match[1]) << 10 * " KMG".index((match[2] or " ").upper())
+
+
+def _authority(text: str) -> tuple[str, int | None]:
+    """The host is empty if the text is not one."""
+    try:
+        return split_authority(text)
+    except BadName:
+        return "", None

@@ -10,7 +10,7 @@ from pathlib import Path
 from gatekeeper.doctor import obstacles
 from gatekeeper.doctor.check import Check
 from gatekeeper.doctor.trial import problem_with
-from gatekeeper.linux import namespaces, syscalls
+from gatekeeper.linux import namespaces
 
 
 def checks() -> Iterator[Check]:
@@ -43,10 +43,9 @@ def _host() -> obstacles.Host:
             sysctls[name] = Path("/proc/sys", *name.split(".")).read_text().strip()
     has_user_namespaces = Path("/proc/self/uid_map").exists()
     is_root = namespaces.is_real_root() if has_user_namespaces else os.geteuid() == 0
-    needed = {"CAP_SYS_ADMIN": syscalls.CAP_SYS_ADMIN, "CAP_NET_ADMIN": syscalls.CAP_NET_ADMIN}
     return obstacles.Host(
         is_root=is_root,
-        lacks=[name for name, bit in needed.items() if is_root and not syscalls.effective_capabilities() >> bit & 1],
+        lacks=namespaces.missing_capabilities() if is_root else [],
         sysctls=sysctls,
         has_user_namespaces=has_user_namespaces,
         is_filtered="Seccomp:\t2" in Path("/proc/self/status").read_text(errors="replace"),

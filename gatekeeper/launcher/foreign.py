@@ -7,11 +7,8 @@ from pathlib import Path
 
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc import messages
-from gatekeeper.launcher.launch import Launch
+from gatekeeper.launcher.launch import Launch, recorded_command
 from gatekeeper.linux.files import Descriptor
-from gatekeeper.text import clipped
-
-_COMMAND_WORDS = 64
 
 
 def attachment(
@@ -34,6 +31,6 @@ def attachment(
         command = (
             command or Path(f"/proc/{pid}/cmdline").read_bytes().decode(errors="backslashreplace").split("\0")[:-1]
         )
-    launch = Launch([clipped(word, 512) for word in command[:_COMMAND_WORDS]])
+    launch = Launch(recorded_command(command))
     lasting = None if path is None else os.fsencode(name).decode(errors="replace")
     return messages.Attach(claims, namespace, process, launch, authority, is_foreign=True, path=lasting, ticket=ticket)

@@ -10,14 +10,9 @@ from gatekeeper.ipc.launch_messages import Attach, Attached, Claims, Denial, Det
 from gatekeeper.ipc.wire import CallFailed, Done, Packet
 from gatekeeper.launcher.bounds import Bounds
 from gatekeeper.launcher.contents import Contents
-from gatekeeper.launcher.launch import Launch
+from gatekeeper.launcher.launch import Launch, as_utf8, recorded_command, recorded_paths
 from gatekeeper.launcher.notices import Notices, tell
 from gatekeeper.linux.files import Descriptor
-from gatekeeper.text import clipped
-
-_COMMAND_WORDS = 64
-_WORD_CHARACTERS = 512
-_FORCED_PATHS = 32
 
 
 class Link:
@@ -39,19 +34,13 @@ class Link:
     def attach(self, contents: Contents, bounds: Bounds, namespace: Descriptor, process: Descriptor) -> str:
         """Gives the sandbox's id."""
         spec = contents.spec
-        command = [clipped(_valid(word), _WORD_CHARACTERS) for word in spec.command[:_COMMAND_WORDS]]
-        if len(spec.command) > _COMMAND_WORDS:
-            command.append(f"[{len(spec.command) - _COMMAND_WORDS} more arguments]")
-        forced = [clipped(_valid(str(path)), _WORD_CHARACTERS) for path in contents.forced[:_FORCED_PATHS]]
-        if len(contents.forced) > _FORCED_PATHS:
-            forced.append(f"[{len(contents.forced) - _FORCED_PATHS} more]")
         launch = Launch(
-            command=command,
-            mounts=[_valid(str(mount)) for mount in spec.mounts],
-            copies=[_valid(f"{copy.source}:{copy.target}") for copy in spec.copies],
+            command=recorded_command(spec.command),
+            mounts=[as_utf8(str(mount)) for mount in spec.mounts],
+            copies=[as_utf8(f"{copy.source}:{copy.target}") for copy in spec.copies],
             review=spec.review,
             exceptions=contents.exceptions(),
-            forced=forced,
+            forced=recorded_paths(contents.forced),
             limits=bounds.enforced,
             unenforced=bounds.unenforced,
             published=spec.published,
@@ -93,8 +82,3 @@ class Link:
 
     def _on_notice(self, packet: Packet) -> None:
         self._notices.add(packet.open(Denial))
-
-
-def _valid(text: str) -> str:
-    """An argument need not be UTF-8, but a record must be."""
-    return text.encode(errors="backslashreplace").decode()

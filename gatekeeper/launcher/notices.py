@@ -2,7 +2,6 @@
 
 import shlex
 import sys
-from collections import Counter
 from contextlib import suppress
 
 from gatekeeper.ipc.launch_messages import Denial
@@ -20,18 +19,20 @@ class Notices:
     def __init__(self, state: StateDir, *, deferred: bool) -> None:
         self._deferred = deferred
         self._state_flag = "" if state.path == default_path() else f" --state-dir {shlex.quote(str(state.path))}"
-        self._seen = Counter[str]()
+        self._seen = dict[str, None]()  # in order
         self._untold = 0
 
     def add(self, denial: Denial) -> None:
         if denial.severity == "low" and denial.would is None:  # what ordinary clients try by themselves
             return
         line = self._describe(denial)
-        if line not in self._seen and len(self._seen) >= _MAX_DISTINCT:
+        if line in self._seen:
+            return
+        if len(self._seen) >= _MAX_DISTINCT:
             self._untold += 1
             return
-        self._seen[line] += 1
-        if self._seen[line] == 1 and not self._deferred:
+        self._seen[line] = None
+        if not self._deferred:
             tell(line)
 
     def finish(self) -> None:

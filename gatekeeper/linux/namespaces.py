@@ -24,12 +24,17 @@ def is_real_root() -> bool:
     return os.geteuid() == 0 and any(first == "0" and int(count) >= 65536 for first, _, count in ranges)
 
 
+def missing_capabilities() -> list[str]:
+    """Of those that root needs."""
+    held = syscalls.effective_capabilities()
+    wanted = {"CAP_SYS_ADMIN": syscalls.CAP_SYS_ADMIN, "CAP_NET_ADMIN": syscalls.CAP_NET_ADMIN}
+    return [name for name, bit in wanted.items() if not held >> bit & 1]
+
+
 def require_privilege() -> None:
     """Raise, naming what is missing, unless this process can make and configure namespaces."""
     if is_real_root():
-        held = syscalls.effective_capabilities()
-        wanted = {"CAP_SYS_ADMIN": syscalls.CAP_SYS_ADMIN, "CAP_NET_ADMIN": syscalls.CAP_NET_ADMIN}
-        if missing := [name for name, bit in wanted.items() if not held >> bit & 1]:
+        if missing := missing_capabilities():
             raise GatekeeperError(f"missing privilege: root here lacks {' and '.join(missing)}. {PRIVILEGE_CURE}")
         return
     child = os.fork()
