@@ -49,22 +49,12 @@ class Tasks:
 
 
 async def until_readable(descriptor: int) -> None:
-    loop = asyncio.get_running_loop()
-    await _until(descriptor, loop.add_reader, loop.remove_reader)
-
-
-async def until_writable(descriptor: int) -> None:
-    loop = asyncio.get_running_loop()
-    await _until(descriptor, loop.add_writer, loop.remove_writer)
-
-
-async def _until(descriptor: int, watch: Callable[..., None], unwatch: Callable[[int], object]) -> None:
-    ready = asyncio.Event()
-    watch(descriptor, ready.set)
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(descriptor, ready.set)
     try:
         await ready.wait()
     finally:
-        unwatch(descriptor)
+        loop.remove_reader(descriptor)
 
 
 class Acceptor:
