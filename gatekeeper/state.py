@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from gatekeeper.errors import GatekeeperError
+from gatekeeper.linux.files import folder_problem
 
 FORMAT = 1
 SYSTEM_PATH = Path("/var/lib/gatekeeper")
@@ -44,11 +45,18 @@ class StateDir:
         self._private_sockets = self.path / "private"
         self._format = self.path / "format"
 
+    @staticmethod
+    def named(path: str | os.PathLike[str] | None) -> "StateDir":
+        if not path:
+            return StateDir(default_path(), is_default=True)
+        return StateDir(Path(os.path.expanduser(path)))  # noqa: PTH111 - Path's raises for an unknown user
+
     def joined(self) -> "StateDir":
         """Where to look for `serve`. A user who names no directory, and runs no daemon, gets the host's."""
         system = StateDir(SYSTEM_PATH)
         if self._is_default and not os.access(self.serve_socket, os.F_OK) and os.access(system.serve_socket, os.W_OK):
             return system
+        self.check_path()
         return self
 
     def is_anothers(self) -> bool:
@@ -71,6 +79,7 @@ class StateDir:
         return sorted(self._private_sockets.glob("*.sock"))
 
     def create(self) -> None:
+        self.check_path()
         try:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             status = self.path.stat()
@@ -93,7 +102,20 @@ class StateDir:
         except OSError as error:
             raise self.unusable(error) from None
 
+    def check_path(self) -> None:
+        """It need not exist yet. Nor need it be open to this user, who may not have to enter it."""
+        try:
+            self.path.stat()
+        except OSError as error:
+            if isinstance(error, PermissionError):
+                return
+        if problem := folder_problem(self.path, may_be_missing=True):
+            raise GatekeeperError(
+                f"cannot use the state directory {self.path}: it {problem}. Choose another with --state-dir."
+            )
+
     def check_format(self) -> None:
+        self.check_path()
         try:
             found = self._format.read_text(errors="replace").strip()
         except FileNotFoundError:

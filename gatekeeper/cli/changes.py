@@ -114,6 +114,7 @@ def discard(run_id: str | None, as_json: bool, state: StateDir) -> None:
 
 @contextmanager
 def _opened(state: StateDir) -> Iterator[Store]:
+    state.check_path()
     folder = store_folder(state)
     with suppress(OSError):
         # In a user namespace, the modes that a sandbox gave its user's files do not bind that user.

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import click
 
-from gatekeeper.cli.options import config_option, json_option, print_json, state_option
+from gatekeeper.cli.options import cgroup_parent_option, config_option, json_option, print_json, state_option
 from gatekeeper.doctor.examination import examine
 from gatekeeper.state import StateDir
 from gatekeeper.text import printable
@@ -11,16 +11,10 @@ from gatekeeper.text import printable
 
 @click.command()
 @config_option(required=False)
-@click.option(
-    "--cgroup-parent",
-    metavar="DIR",
-    envvar="GATEKEEPER_CGROUP_PARENT",
-    type=click.Path(path_type=Path, readable=False),
-    help="As for `run`.",
-)
+@cgroup_parent_option
 @json_option
 @state_option
-def doctor(config_file: Path | None, cgroup_parent: Path | None, as_json: bool, state: StateDir) -> None:
+def doctor(config_file: Path | None, cgroup_parent: str | None, as_json: bool, state: StateDir) -> None:
     """Check that this host and user can run sandboxes, and say how to cure what is missing.
 
     Exits 1 if something needed fails. With -c it reads each secret and runs each `exec:` command, and prints no value.

@@ -124,9 +124,10 @@ def _moment(text: str) -> str:
     except (ValueError, OverflowError, OSError):
         try:
             moment = datetime.fromisoformat(text.upper())
-        except ValueError:
+            moment = moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC)
+        except (ValueError, OverflowError):
             raise ValueError(f"'{text}' is not a time such as 2027-03-31, 2027-03-31T18:00 or 10m") from None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC).isoformat(timespec="milliseconds")[:23]
+    return moment.isoformat(timespec="milliseconds")[:23]
 
 
 def _link(text: str) -> chain.Link:

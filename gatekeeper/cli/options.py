@@ -9,7 +9,7 @@ import click
 from gatekeeper.config import values
 from gatekeeper.errors import UsageError
 from gatekeeper.ipc.launch_messages import Claims
-from gatekeeper.state import StateDir, default_path
+from gatekeeper.state import StateDir
 from gatekeeper.text import printable
 
 FILE = click.Path(path_type=Path, readable=False)  # whoever opens it says what is wrong with it
@@ -17,8 +17,10 @@ FILE = click.Path(path_type=Path, readable=False)  # whoever opens it says what 
 
 def _state(context: click.Context, _: click.Parameter, value: str | None) -> StateDir:
     if context.get_parameter_source("state") != click.core.ParameterSource.COMMANDLINE:
-        value = context.obj or value
-    return StateDir(Path(value)) if value else StateDir(default_path(), is_default=True)
+        value = value if context.obj is None else context.obj
+    if value == "":  # as from a variable that is not set
+        raise UsageError("--state-dir: the path is empty")
+    return StateDir.named(value)
 
 
 def state_option[F: Callable[..., object]](command: F) -> F:
@@ -40,6 +42,16 @@ def config_option[F: Callable[..., object]](*, required: bool) -> Callable[[F], 
     return click.option(
         "-c", "--config", "config_file", metavar="FILE", type=FILE, required=required, help="The rules."
     )
+
+
+def cgroup_parent_option[F: Callable[..., object]](command: F) -> F:
+    return click.option(
+        "--cgroup-parent",
+        metavar="DIR",
+        envvar="GATEKEEPER_CGROUP_PARENT",
+        type=click.Path(exists=True, file_okay=False, readable=False),
+        help="A cgroup v2 folder, delegated to you, in which to apply a sandbox's limits.",
+    )(command)
 
 
 def claims_options[F: Callable[..., object]](command: F) -> F:

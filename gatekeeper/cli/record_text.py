@@ -64,6 +64,8 @@ def _event(record: dict[str, Any]) -> str:
             return f"{shlex.join(map(str, command))} (for {record.get('principal')})"
         case {"kind": "end", "exit_status": status}:
             return "released" if status is None else f"exit status {status}"
+        case {"kind": "reload", "state": state, "by": by, "policy": policy}:
+            return f"{state}, at the request of {by}; the policy is {policy}"
         case {"kind": "approval", "approval": approval, "state": state, "approver": approver}:
             what = f"may not be decided by {approver}" if state == "refused" else f"{state} by {approver}"
             scope = " for the whole host" if record.get("standing") else ""

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from gatekeeper import imports
-from gatekeeper.cli.options import checked, config_option, label_option, labels_of, state_option
+from gatekeeper.cli.options import cgroup_parent_option, checked, config_option, label_option, labels_of, state_option
 from gatekeeper.config import sandbox_schema, values
 from gatekeeper.errors import GatekeeperError, UsageError
 from gatekeeper.ipc.client import NoDaemon
@@ -51,13 +51,7 @@ class RunFailed(GatekeeperError):
 @click.option("--memory", metavar="SIZE", help="Limit its memory, as in 512M.")
 @click.option("--pids", metavar="N", help="Limit its processes and threads.")
 @click.option("--cpus", metavar="N", help="Limit its CPU time, as in 0.5 or 2.")
-@click.option(
-    "--cgroup-parent",
-    metavar="DIR",
-    envvar="GATEKEEPER_CGROUP_PARENT",
-    type=click.Path(exists=True, file_okay=False),
-    help="A cgroup v2 folder, delegated to you, in which to apply the limits.",
-)
+@cgroup_parent_option
 @click.option("--timeout", metavar="TIME", help="End the command after this long, as in 10m; exit 124.")
 @click.option(
     "--info-fd", metavar="N", type=click.IntRange(3, 2**31 - 1), help="Write its id there, as a line of JSON."

@@ -14,7 +14,7 @@ from gatekeeper.client.sandbox import AttachedSandbox, StartedSandbox
 from gatekeeper.ipc import messages
 from gatekeeper.ipc.wire import Done
 from gatekeeper.launcher.foreign import attachment
-from gatekeeper.state import StateDir, default_path
+from gatekeeper.state import StateDir
 
 type _Path = str | os.PathLike[str]
 type _Stream = int | IO[Any] | None
@@ -77,8 +77,7 @@ def attach(
     """Guard a network namespace, by a process in it or by its file. After the block it has no network."""
     if (pid is None) == (netns is None):
         raise ValueError("give either `pid` or `netns`")
-    named = state_dir or os.environ.get("GATEKEEPER_STATE_DIR")
-    state = StateDir(Path(named)) if named else StateDir(default_path(), is_default=True).joined()
+    state = StateDir.named(state_dir or os.environ.get("GATEKEEPER_STATE_DIR")).joined()
     socket, claims = state.serve_socket, messages.Claims(principal, dict(labels or {}))
     provisions = call(socket, messages.Prepare(claims), messages.Provisions)
     path = None if netns is None else Path(netns)

@@ -41,8 +41,7 @@ def with_flags(
     if uses:
         from gatekeeper.config import preset_flags  # slow to import
 
-        folder = workspace or config.sandbox.workspace
-        from_presets, mirrors = preset_flags.expand(uses, Path(folder) if folder else None)
+        from_presets, mirrors = preset_flags.expand(uses, workspace or config.sandbox.workspace)
         config = replace(config, sandbox=replace(config.sandbox, env=(*mirrors, *config.sandbox.env)))
     added |= {rule.name: rule for rule in from_presets}
     credentials, brokering = _secrets(secrets)

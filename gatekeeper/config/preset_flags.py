@@ -12,12 +12,13 @@ from gatekeeper.discovery.findings import Findings
 from gatekeeper.discovery.machine import Machine
 from gatekeeper.errors import UsageError
 from gatekeeper.launcher.notices import tell
+from gatekeeper.launcher.spec import Account
 from gatekeeper.text import printable
 
 
-def expand(uses: Sequence[str], workspace: Path | None) -> tuple[list[schema.Rule], list[str]]:
+def expand(uses: Sequence[str], workspace: str | None) -> tuple[list[schema.Rule], list[str]]:
     """The rules, and the NAME=VALUE settings that point a sandbox's package managers at the registries."""
-    found = _registries(uses, workspace)
+    found = _registries(uses, Account.of_caller().host_path(workspace) if workspace else None)
     mirrors = [f"{name}={value}" for each in found.values() for name, value in each.variables.items()]
     return list(_rules(uses, found)), mirrors
 

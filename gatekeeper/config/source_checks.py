@@ -12,17 +12,21 @@ from gatekeeper.sources.commands import Command
 
 def check_sources(config: schema.Config) -> Findings:
     for index, name in enumerate(config.upstream.ca_files):
-        try:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(
-                cadata="".join(trust.certificates_in(Path(name)))
-            )
-        except (ssl.SSLError, ValueError):
-            yield ("upstream", "ca_files", index), f"{name} does not hold PEM certificates"
-        except OSError as error:
-            yield ("upstream", "ca_files", index), f"cannot read {name}: {error.strerror}"
+        if cause := ca_file_problem(name):
+            yield ("upstream", "ca_files", index), cause
     for key, source in config.sources().items():
         if cause := source_problem(config, key, source):
             yield key, cause
+
+
+def ca_file_problem(name: str) -> str | None:
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata="".join(trust.certificates_in(Path(name))))
+    except (ssl.SSLError, ValueError):
+        return f"{name} does not hold PEM certificates"
+    except OSError as error:
+        return f"cannot read {name}: {error.strerror}"
+    return None
 
 
 def source_problem(config: schema.Config, key: schema.SourceKey, source: schema.Source) -> str | None:

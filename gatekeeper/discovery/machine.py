@@ -34,7 +34,7 @@ class Machine:
             uid, home = invoker[0], ""
         with suppress(KeyError, OverflowError):
             home = home if home.startswith("/") else pwd.getpwuid(uid).pw_dir
-        folders = [workspace.resolve()] if workspace else []
+        folders = [Path(os.path.realpath(workspace))] if workspace else []
         with suppress(FileNotFoundError):
             folders.append(Path.cwd())
         own = Path(home if home.startswith("/") else "/nonexistent")

@@ -8,16 +8,19 @@ from gatekeeper.doctor.check import Check
 from gatekeeper.doctor.trial import problem_with
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.launcher import bounds
+from gatekeeper.launcher.spec import Account
 from gatekeeper.linux.cgroups import CONTROLLERS
 
 
-def check(configured: sandbox_schema.Sandbox, parent: Path | None) -> Check:
+def check(configured: sandbox_schema.Sandbox, flag: str | None) -> Check:
     """A limit that the configuration asks for is needed. A default is not."""
     asked = {name: amount for name in CONTROLLERS if (amount := getattr(configured, name)) is not None}
     amounts = bounds.defaults() | asked
     wanted = [name for name in CONTROLLERS if amounts[name] != sandbox_schema.OFF]
     if not wanted:
         return Check("cgroups", "skip", "the configuration turns every limit off")
+    named = flag or configured.cgroup_parent
+    parent = Account.of_caller().host_path(named) if named else None
     problems = {name: why for name in wanted if (why := problem_with(partial(_limit, name, amounts[name], parent)))}
     if not problems:
         return Check("cgroups", "ok", f"can limit {', '.join(wanted)}")

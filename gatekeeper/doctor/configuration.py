@@ -7,7 +7,7 @@ from pathlib import Path
 from gatekeeper import trust
 from gatekeeper.config import schema
 from gatekeeper.config.load import load
-from gatekeeper.config.source_checks import source_problem
+from gatekeeper.config.source_checks import ca_file_problem, source_problem
 from gatekeeper.doctor.check import Check
 from gatekeeper.errors import UsageError
 from gatekeeper.policy.judge import Policy
@@ -35,7 +35,7 @@ def read(path: Path | None) -> tuple[Check, schema.Config | None]:
 
 def sources(config: schema.Config) -> Iterator[Check]:
     for index, path in enumerate(config.upstream.ca_files):
-        yield _ca_file(f"upstream.ca_files.{index}", Path(path))
+        yield _ca_file(f"upstream.ca_files.{index}", path)
     for key, source in config.sources().items():
         name = ".".join(map(str, key))
         if source.kind == "vault":
@@ -48,14 +48,10 @@ def sources(config: schema.Config) -> Iterator[Check]:
             yield Check(name, "ok", f"{'the command' if source.kind == 'exec' else source.text} gives a secret")
 
 
-def _ca_file(name: str, path: Path) -> Check:
-    try:
-        if count := len(list(trust.certificates_in(path))):
-            return Check(name, "ok", f"{path} has {counted(count, 'certificate')}")
-        problem = "it holds no certificate"
-    except (OSError, ValueError) as error:
-        problem = getattr(error, "strerror", None) or "it is not PEM"
-    return Check(name, "fail", f"{path}: {problem}", "Name a readable file of PEM certificates.")
+def _ca_file(name: str, path: str) -> Check:
+    if problem := ca_file_problem(path):
+        return Check(name, "fail", problem, "Name a readable file of PEM certificates.")
+    return Check(name, "ok", f"{path} has {counted(len(trust.certificates_in(Path(path))), 'certificate')}")
 
 
 def _command_problem(source: schema.Source) -> str | None:

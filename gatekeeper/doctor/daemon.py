@@ -13,7 +13,7 @@ from gatekeeper.state import StateDir
 def check(state: StateDir, config: schema.Config | None) -> Check:
     restart = "Read its standard error or journal, then restart it."
     try:
-        with Client(state.serve_socket) as client:
+        with Client(state.joined().serve_socket) as client:
             status = client.call(messages.GetStatus(), messages.Status)
     except NoDaemon:
         cure = "To share one among sandboxes, start `gatekeeper serve -c FILE`."

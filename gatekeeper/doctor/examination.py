@@ -9,7 +9,7 @@ from gatekeeper.doctor.check import Check
 from gatekeeper.state import StateDir
 
 
-def examine(config_file: Path | None, state: StateDir, cgroup_parent: Path | None) -> list[Check]:
+def examine(config_file: Path | None, state: StateDir, cgroup_parent: str | None) -> list[Check]:
     found = [kernel.version(os.uname().release), *packages.checks(), *privileges.checks()]
 
     def have(*names: str) -> bool:

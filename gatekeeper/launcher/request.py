@@ -1,7 +1,7 @@
 """From the flags of `run` and the daemon's defaults to a Spec."""
 
 # Unlike Path's, the tests of os.path take a folder that cannot be entered for one without the file.
-# ruff: noqa: PTH110, PTH112
+# ruff: noqa: PTH110
 
 import os
 from collections.abc import Iterable
@@ -15,6 +15,7 @@ from gatekeeper.errors import UsageError
 from gatekeeper.ipc.launch_messages import Claims
 from gatekeeper.launcher.links import real_source
 from gatekeeper.launcher.spec import HOME, WORKSPACE, Account, Mount, Spec
+from gatekeeper.linux.files import folder_problem
 
 
 class Request(Struct, frozen=True):
@@ -53,12 +54,12 @@ class Request(Struct, frozen=True):
             review=WORKSPACE in kept and bool(defaults.review if flags.review is None else flags.review),
             home=kept.get(HOME),
             forced=tuple(
-                real_source(self._host_path(text), self.account, list(kept.values()))
+                real_source(self.account.host_path(text), self.account, list(kept.values()))
                 for text in (*defaults.force_mount, *flags.force_mount)
             ),
             environment=self._environment(defaults),
             bounds={name: amount for name in sandbox_schema.BOUNDS if (amount := getattr(flags, name)) is not None},
-            cgroup_parent=self._host_path(parent) if parent else None,
+            cgroup_parent=self.account.host_path(parent) if parent else None,
             published=_published(defaults.publish) | _published(flags.publish),
         )
 
@@ -72,9 +73,9 @@ class Request(Struct, frozen=True):
         folders = {}
         for key, target in (("workspace", WORKSPACE), ("home", HOME)):
             for name, text in self._settings(key, defaults)[-1:]:
-                path = folders[target] = self._host_path(text)
-                if not os.path.isdir(path) and (key == "workspace" or os.path.lexists(path)):
-                    raise UsageError(f"{name}: {path} is not a folder that you can reach")
+                path = folders[target] = self.account.host_path(text)
+                if problem := folder_problem(path, may_be_missing=key == "home"):
+                    raise UsageError(f"{name}: {path} {problem}")
         writable = [Path(os.path.realpath(path)) for path in folders.values()]
         mounts = [Mount(real_source(path, self.account, writable), target, True) for target, path in folders.items()]
         mounts += (self._pair(name, text, writable) for name, text in self._settings("ro", defaults))
@@ -88,11 +89,11 @@ class Request(Struct, frozen=True):
     def _pair(self, name: str, text: str, writable: list[Path]) -> Mount:
         """From `SRC` or `SRC:DEST`."""
         written, colon, target = text.rpartition(":")
-        if not colon or os.path.exists(self._host_path(text)):
-            written, target = text, os.path.normpath(self._host_path(text))  # links in DEST stay as written
+        if not colon or os.path.exists(self.account.host_path(text)):
+            written, target = text, os.path.normpath(self.account.host_path(text))  # links in DEST stay as written
             if name.endswith("copy") and Path(target).is_relative_to(self.account.home):
                 target = str(HOME / Path(target).relative_to(self.account.home))
-        source = self._host_path(written)
+        source = self.account.host_path(written)
         try:
             source.stat()
         except OSError as error:
@@ -104,10 +105,6 @@ class Request(Struct, frozen=True):
             raise UsageError(f"{name}: expected SRC or SRC:DEST, with an absolute DEST other than /, found '{text}'")
         place = PurePosixPath("/", os.path.normpath(target).lstrip("/"))
         return Mount(real_source(source, self.account, writable), place)
-
-    def _host_path(self, text: str) -> Path:
-        first, _, rest = text.partition("/")
-        return self.account.home / rest.lstrip("/") if first == "~" else Path(text).absolute()
 
     def _environment(self, defaults: Sandbox) -> dict[str, str]:
         found = {}

@@ -41,6 +41,11 @@ class Account(Struct, frozen=True):
     def is_under_sudo(self) -> bool:
         return self.uid != os.getuid() and namespaces.is_real_root()
 
+    def host_path(self, text: str) -> Path:
+        """`~` is this account's home, also under sudo."""
+        first, _, rest = text.partition("/")
+        return self.home / rest.lstrip("/") if first == "~" else Path(text).absolute()
+
     @contextmanager
     def acting(self) -> Iterator[None]:
         """Under sudo, reach files with no more right than the command has."""

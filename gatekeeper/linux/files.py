@@ -1,8 +1,9 @@
-"""Descriptors, files in memory, and Unix sockets at long paths."""
+"""Descriptors, files in memory, folders, and Unix sockets at long paths."""
 
 import fcntl
 import os
 import socket
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -51,6 +52,18 @@ def sealed_file(data: bytes) -> Descriptor:
         written += os.pwrite(file.fileno(), view[written:], written)
     fcntl.fcntl(file, fcntl.F_ADD_SEALS, _SEALS)
     return file
+
+
+def folder_problem(path: Path, *, may_be_missing: bool) -> str | None:
+    """What keeps a path from being used as a folder, to follow it in a sentence."""
+    try:
+        return None if stat.S_ISDIR(path.stat().st_mode) else "is not a folder"
+    except FileNotFoundError:
+        return "is a link to nothing" if path.is_symlink() else None if may_be_missing else "does not exist"
+    except NotADirectoryError:
+        return "lies beneath something that is not a folder"
+    except OSError as error:
+        return f"cannot be reached: {error.strerror}"
 
 
 def socket_pair(kind: socket.SocketKind) -> tuple[Descriptor, Descriptor]:

@@ -91,3 +91,16 @@ def test_a_credential_is_not_spread_over_the_registries_that_were_found(gatekeep
     done = gatekeeper("run", "--preset=go:credential=FORGE_TOKEN", "--secret=FORGE_TOKEN@a.test", "true", env=env)
     assert done.returncode == 2
     assert "say which of a.test, b.test gets the credential" in done.stderr
+
+
+def test_nothing_is_run_from_a_workspace_under_a_tilde(gatekeeper, project):
+    work = project.parent / "home/work"
+    (work / "bin").mkdir(parents=True)
+    (work / "bin/go").write_text(f"#!/bin/sh\n: >{work}/ran")
+    (work / "bin/go").chmod(0o755)
+    env = {"PATH": f"{work}/bin"}
+    for flags in (["--workspace=~/work"], ["-c", gatekeeper.config("sandbox: {workspace: ~/work}")]):
+        assert "no registry was found" in gatekeeper("run", *flags, "--preset", "go", "true", env=env).stderr
+        assert not (work / "ran").exists()
+    gatekeeper("run", "--preset", "go", "true", env=env)
+    assert (work / "ran").exists()

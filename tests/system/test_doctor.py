@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from gatekeeper.doctor import kernel, obstacles
+from gatekeeper.doctor import daemon, kernel, obstacles
 from gatekeeper.linux import namespaces, seccomp, syscalls
+from gatekeeper.state import StateDir
 from tests.lab.daemon import TOKEN
 
 NETLINK_NETFILTER = 12
@@ -159,6 +160,26 @@ def test_a_running_daemon_is_compared_with_the_file(serve, gatekeeper):
     serve(rules)
     assert doctor(gatekeeper, "-c", gatekeeper.config(rules))["daemon"]["state"] == "ok"
     assert "another policy" in doctor(gatekeeper, "-c", gatekeeper.config("rules: []"))["daemon"]["detail"]
+
+
+def test_the_daemon_is_the_one_that_a_run_would_join(serve, gatekeeper, tmp_path, monkeypatch):
+    serve("rules: []")
+    monkeypatch.setattr("gatekeeper.state.SYSTEM_PATH", gatekeeper.state)
+    assert daemon.check(StateDir(tmp_path / "own", is_default=True), None).state == "ok"
+    assert daemon.check(StateDir(tmp_path / "own"), None).state == "skip"
+
+
+def test_the_configurations_cgroup_parent_is_tried(gatekeeper, tmp_path):
+    assert doctor(gatekeeper, "-c", gatekeeper.config("sandbox: {pids: 100}"))["cgroups"]["state"] == "ok"
+    config = gatekeeper.config("sandbox: {pids: 100, cgroup_parent: '~'}")
+    check = doctor(gatekeeper, "-c", config, env={"HOME": str(tmp_path)})["cgroups"]
+    assert (check["state"], f"{tmp_path} is not a cgroup v2 folder" in check["detail"]) == ("fail", True)
+
+
+def test_a_ca_file_that_the_daemon_would_refuse_fails(gatekeeper, world, tmp_path):
+    (tmp_path / "damaged.pem").write_text("-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n")
+    checks = doctor(gatekeeper, "-c", gatekeeper.config(f"upstream: {{ca_files: [{world.root_file}, damaged.pem]}}"))
+    assert [checks[f"upstream.ca_files.{index}"]["state"] for index in (0, 1)] == ["ok", "fail"]
 
 
 @pytest.mark.parametrize(

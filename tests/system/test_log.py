@@ -147,3 +147,16 @@ def test_whatever_is_killed_every_request_that_arrived_has_its_record(serve, wor
     recorded = {(crossing["host"], crossing["path"]) for crossing in daemon.crossings(decision="allow")}
     assert {(seen.headers["Host"], seen.target) for seen in world.forge.requests} <= recorded
     assert daemon.command("log", "verify").returncode == 0
+
+
+def test_a_reload_is_described(serve):
+    daemon = serve(CONFIG)
+    assert daemon.reload("rules: []").returncode == 0
+    [record] = daemon.records(kind="reload")
+    assert f"reload loaded, at the request of root; the policy is {record['policy']}" in daemon.command("log").stdout
+
+
+def test_a_time_before_the_first_year_is_refused(gatekeeper):
+    done = gatekeeper("log", "--since", "0001-01-01T00:00+05:00")
+    assert (done.returncode, done.stderr.startswith("gatekeeper: --since: ")) == (2, True)
+    assert "no records" in gatekeeper("log", "--since", "0001-01-01T05:00+05:00").stderr
