@@ -231,4 +231,4 @@ def test_the_manuals_example_runs(serve, launcher):
         r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/python.md").read_text(), re.DOTALL
     )
     output = launcher(example).stdout.read().decode()
-    assert (f"awaits ['{API}']" in output, output.endswith("status 0\n")) == (True, True), output
+    assert (f"awaits ['{API}/web']" in output, output.endswith("status 0\n")) == (True, True), output
