@@ -8,13 +8,19 @@ import click
 
 from gatekeeper.config import values
 from gatekeeper.errors import UsageError
-from gatekeeper.state import StateDir, default_path
+from gatekeeper.ipc.launch_messages import Claims
+from gatekeeper.state import StateDir
+from gatekeeper.text import printable
+
+FILE = click.Path(path_type=Path, readable=False)  # whoever opens it says what is wrong with it
 
 
 def _state(context: click.Context, _: click.Parameter, value: str | None) -> StateDir:
     if context.get_parameter_source("state") != click.core.ParameterSource.COMMANDLINE:
-        value = context.obj or value
-    return StateDir(Path(value)) if value else StateDir(default_path(), is_default=True)
+        value = value if context.obj is None else context.obj
+    if value == "":  # as from a variable that is not set
+        raise UsageError("--state-dir: the path is empty")
+    return StateDir.named(value)
 
 
 def state_option[F: Callable[..., object]](command: F) -> F:
@@ -33,9 +39,30 @@ def json_option[F: Callable[..., object]](command: F) -> F:
 
 
 def config_option[F: Callable[..., object]](*, required: bool) -> Callable[[F], F]:
-    kind = click.Path(path_type=Path, readable=False)
     return click.option(
-        "-c", "--config", "config_file", metavar="FILE", type=kind, required=required, help="The rules."
+        "-c", "--config", "config_file", metavar="FILE", type=FILE, required=required, help="The rules."
+    )
+
+
+def cgroup_parent_option[F: Callable[..., object]](command: F) -> F:
+    return click.option(
+        "--cgroup-parent",
+        metavar="DIR",
+        envvar="GATEKEEPER_CGROUP_PARENT",
+        type=click.Path(exists=True, file_okay=False, readable=False),
+        help="A cgroup v2 folder, delegated to you, in which to apply a sandbox's limits.",
+    )(command)
+
+
+def claims_options[F: Callable[..., object]](command: F) -> F:
+    """For `claims_of`."""
+    principal = click.option("--principal", metavar="NAME", help="On whose behalf it runs. Default: the user.")
+    return label_option(principal(command))
+
+
+def label_option[F: Callable[..., object]](command: F) -> F:
+    return click.option("--label", multiple=True, metavar="K=V", help="Label the sandbox, for rules and records.")(
+        command
     )
 
 
@@ -56,6 +83,14 @@ def labels_of(settings: Sequence[str]) -> dict[str, str]:
             raise UsageError(f"--label: '{key}' is given two values")
         checked(f"--label {key}", values.plain_text, value)
     return found
+
+
+def claims_of(principal: str | None, label: Sequence[str]) -> Claims:
+    return Claims(principal and checked("--principal", values.plain_text, principal), labels_of(label))
+
+
+def warn(text: str) -> None:
+    click.echo(f"gatekeeper: {printable(text)}", err=True)
 
 
 def print_json(value: object) -> None:
