@@ -19,7 +19,7 @@ from tests.soak.stage import Stage
 _SMALL_LOAD = load.Load(
     sandboxes=6, launched=1, connections=40, calm_seconds=0.5, storm_seconds=1, hostile_share=2, least=3
 )
-_SMALL_FAULTS = Faults(kills=5, outages=1, outage_seconds=1, sandboxes=2)
+_SMALL_FAULTS = Faults(kills=5, outages=1, silences=0, sandboxes=2)
 _DESCRIPTORS = 16_384
 
 

@@ -5,13 +5,13 @@ import signal
 from collections import Counter
 
 from tests.soak.evidence import BROKERED, KINDS, ROLES, TERMINATED, TUNNELLED, Evidence, Round, Span, Wave
+from tests.soak.plan import OUTAGES, Faults
 
 MEMORY_SLACK = 24 << 20  # for caches with fixed bounds, and pages that are only partly free
 KEPT_SHARE = 0.4  # of what the proxies or the broker grew by
 BLOCK_SLACK = 3000  # less than one for each connection
 READY = "gatekeeper: ready"
 HOSTILE_ACTS = ("queries", "packets", "connections", "requests", "stalled", "slow readers", "turned away")
-_SYMPTOMS = {"disk": "cannot write its records", "resolver": "cannot resolve", "chat": "trying again"}
 
 
 def refused_but_delivered(evidence: Evidence):
@@ -146,17 +146,15 @@ def gaps_in_the_load(evidence: Evidence, wave: Wave, least: int):
             yield f"the hostile sandbox had no {act}"
 
 
-def gaps_in_the_faults(evidence: Evidence, rounds: list[Round], kills: int):
+def gaps_in_the_faults(evidence: Evidence, rounds: list[Round], faults: Faults):
     killed = Counter(role for each in rounds for role in each.kills)
-    if killed.total() < kills or killed.keys() != set(ROLES):
-        yield f"{kills} kills of every role were due, and there were {dict(killed)}"
+    if killed.total() < faults.kills or killed.keys() != set(ROLES):
+        yield f"{faults.kills} kills of every role were due, and there were {dict(killed)}"
     if not any(each.reloads for each in rounds):
         yield "no reload took effect"
-    for outage in _SYMPTOMS.keys() - {each.outage for each in rounds}:
-        yield f"the {outage} never failed"
-    for outage, symptom in _SYMPTOMS.items():
-        if symptom not in evidence.output and not any(symptom in each.get("error", "") for each in evidence.records):
-            yield f"nothing met the failure of the {outage}"
+    for outage in OUTAGES:
+        if (met := sum(each.outage == outage for each in rounds)) < faults.outages:
+            yield f"the daemon met {met} of {faults.outages} outages of the {outage}"
     for number, each in enumerate(rounds, start=1):
         for problem in kinds_short_of(1, evidence.attempts, each.quiet):
             yield f"after round {number}, {problem}"

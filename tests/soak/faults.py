@@ -16,6 +16,11 @@ from tests.soak.stage import wait_for
 from tests.soak.traffic import HELD, Traffic
 
 _RECOVERY_SECONDS = 5
+_SYMPTOMS = {
+    "disk": rb"cannot write its records",
+    "resolver": rb"cannot resolve t",
+    "chat": rb"channel 'webhook': the (call to the )?service",
+}
 
 
 class Ordeal:
@@ -60,7 +65,7 @@ class Ordeal:
 
     def _round(self, volley: Volley):
         kills, reloads = [], 0
-        with self._suffering(volley.outage):
+        with self._suffering(volley) as outage:
             for blow, is_hasty, pause in volley.blows:
                 if not is_hasty:  # on a full disk it may be unable to start
                     wait_for(lambda: self._keep_running() and self._service.status(), _RECOVERY_SECONDS)
@@ -78,7 +83,7 @@ class Ordeal:
 
         if not wait_for(lambda: self._keep_running() and not missing() and self._service.status()):
             self.problems.append(f"no recovery from round {len(self.rounds) + 1}, {volley}: {missing()}")
-        self.rounds.append(Round(tuple(kills), reloads, volley.outage, (ended, time.monotonic())))
+        self.rounds.append(Round(tuple(kills), reloads, outage, (ended, time.monotonic())))
 
     def _keep_running(self) -> bool:
         """As systemd would."""
@@ -109,10 +114,12 @@ class Ordeal:
             self._service.process.send_signal(signal.SIGHUP)
 
     @contextlib.contextmanager
-    def _suffering(self, outage):
-        if outage is None:
-            yield
+    def _suffering(self, volley: Volley):
+        """Gives the outage, if there is one and the daemon has met it."""
+        if (outage := volley.outage) is None:
+            yield None
             return
-        with filled(self._service.state.path) if outage == "disk" else self._stage.servers.dead(outage):
-            time.sleep(self._faults.outage_seconds)
-            yield
+        service, servers, symptom = self._service, self._stage.servers, _SYMPTOMS[outage]
+        before = service.times_written(symptom)
+        with filled(service.state.path) if outage == "disk" else servers.dead(outage, is_silent=volley.is_silent):
+            yield outage if wait_for(lambda: service.times_written(symptom) > before, pause=0.3) else None

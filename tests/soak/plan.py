@@ -12,7 +12,7 @@ OUTAGES = ("disk", "resolver", "chat")
 class Faults:
     kills: int = 200
     outages: int = 3  # of each sort
-    outage_seconds: float = 3
+    silences: int = 1  # of them, how many times the resolver and the chat fail with no error, so that callers time out
     sandboxes: int = 8  # half of them by `gatekeeper run`
 
 
@@ -25,7 +25,8 @@ class Blow(NamedTuple):
 @dataclass
 class Volley:
     blows: list[Blow] = field(default_factory=list)
-    outage: str | None = None  # which lasts through the blows
+    outage: str | None = None  # which lasts until the daemon has met it, and then through the blows
+    is_silent: bool = False
 
 
 def volleys(faults: Faults, chance) -> list[Volley]:
@@ -43,6 +44,6 @@ def volleys(faults: Faults, chance) -> list[Volley]:
         planned.append(Volley([Blow(*each, chance.uniform(0, 0.3)) for each in zip(blows, hasty, strict=True)]))
     outages = OUTAGES * faults.outages
     planned += [Volley() for _ in range(len(outages) + 1 - len(planned))]
-    for volley, outage in zip(chance.sample(planned[1:], len(outages)), outages, strict=True):
-        volley.outage = outage
+    for number, volley in enumerate(chance.sample(planned[1:], len(outages))):
+        volley.outage, volley.is_silent = outages[number], number < faults.silences * len(OUTAGES)
     return planned

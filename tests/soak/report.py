@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from tests.soak import checks
 from tests.soak.evidence import KINDS, ROLES, Evidence, Round, Wave
+from tests.soak.plan import OUTAGES
 
 _SHOWN = 5  # findings of each check
 
@@ -64,7 +65,7 @@ def of_faults(evidence: Evidence, faults, rounds: list[Round], visitors: int, pr
     figures = {
         "Kills": _listed(Counter(role for each in rounds for role in each.kills), ROLES),
         "Rounds of faults": f"{len(rounds)}, with {sum(each.reloads for each in rounds)} confirmed reloads",
-        "Outages": _listed(Counter(each.outage for each in rounds), ("disk", "resolver", "chat")),
+        "Outages": _listed(Counter(each.outage for each in rounds), OUTAGES),
         "Sandboxes that came and went": f"{visitors:,}",
         "Errands that went well between rounds": _by_kind(evidence, [each.quiet for each in rounds]),
         "Errands that a fault broke": f"{sum(not each.went_well for each in evidence.attempts):,}",
@@ -72,7 +73,7 @@ def of_faults(evidence: Evidence, faults, rounds: list[Round], visitors: int, pr
     }
     findings = {
         "Failures to recover": problems,
-        "Gaps in the run": checks.gaps_in_the_faults(evidence, rounds, faults.kills),
+        "Gaps in the run": checks.gaps_in_the_faults(evidence, rounds, faults),
     }
     return _report(evidence, figures, findings)
 

@@ -45,10 +45,10 @@ class Servers:
         (folder / "nginx.conf").write_text(_NGINX.format(folder=folder, address=SPARE))
         with (folder / "large").open("wb") as file:
             file.truncate(1 << 30)
-        nginx = shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin")
-        assert nginx, "nginx is not installed"
         with world.network.in_world():
-            self._nginx = subprocess.Popen([nginx, "-e", folder / "nginx.errors", "-c", folder / "nginx.conf"])
+            self._nginx = subprocess.Popen(
+                [_program("nginx"), "-e", folder / "nginx.errors", "-c", folder / "nginx.conf"]
+            )
         eventually(_is_listening)
 
     def close(self):
@@ -66,14 +66,20 @@ class Servers:
         return {event["data"]["id"] for event in list(self.chat.events) if event["type"].startswith("approval.")}
 
     @contextlib.contextmanager
-    def dead(self, service):
-        """The `resolver` or the `chat` falls silent: its packets go to a hardware address that nothing has."""
-        address, network = {"resolver": NAME_SERVER, "chat": self._world.other.address}[service], self._world.network
-        network.ip(f"neighbour replace {address} lladdr 02:00:00:00:00:01 dev world", f"route add {address} dev world")
+    def dead(self, service, *, is_silent):
+        """The `resolver` or the `chat` drops every packet, or refuses it."""
+        address = {"resolver": NAME_SERVER, "chat": self._world.other.address}[service]
+        verdicts = ["drop"] if is_silent else ["meta l4proto tcp reject with tcp reset", "reject"]
+        rules = "".join(f"ip daddr {address} {verdict}; " for verdict in verdicts)
+        self._nft(f"table ip dead {{ chain input {{ type filter hook input priority 0; {rules}}}; }}")
         try:
             yield
         finally:
-            network.ip(f"route delete {address}")
+            self._nft("delete table ip dead")
+
+    def _nft(self, command):
+        with self._world.network.in_world():
+            subprocess.run([_program("nft"), command], check=True)
 
     def _is_idle(self) -> bool:
         with self._world.network.in_world():
@@ -84,3 +90,9 @@ class Servers:
 def _is_listening() -> bool:
     with socket.socket() as sock:
         return sock.connect_ex((SPARE, 443)) == 0
+
+
+def _program(name) -> str:
+    found = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")
+    assert found, f"{name} is not installed"
+    return found

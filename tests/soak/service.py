@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -58,6 +59,14 @@ class Service:
     def printed(self) -> str:
         """Since the last start."""
         return self._output.read_bytes()[self._printed_before :].decode()
+
+    def times_written(self, pattern: bytes) -> int:
+        """In its output and its records. One that is being rotated may be missed."""
+        times = 0
+        for path in (self._output, *self.state.archives_of(self.state.audit), self.state.audit):
+            with contextlib.suppress(FileNotFoundError):
+                times += len(re.findall(pattern, path.read_bytes()))
+        return times
 
     def stop(self):
         self.process.terminate()
