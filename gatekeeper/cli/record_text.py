@@ -18,9 +18,10 @@ def summary_lines(summary: dict[str, Any]) -> Iterator[str]:
     yield f"ended   {summary['ended']}{status}" if summary["ended"] else "no end is recorded"
     yield "reached:" if summary["reached"] else "reached nothing"
     for entry in summary["reached"]:
-        amounts = (
-            f"{counted(entry['crossings'], 'crossing')}, {entry['bytes_sent']} bytes out, {entry['bytes_received']} in"
+        crossings = counted(entry["crossings"], "crossing") + (
+            f" ({entry['failed']} failed)" if entry["failed"] else ""
         )
+        amounts = f"{crossings}, {entry['bytes_sent']} bytes out, {entry['bytes_received']} in"
         notes = [
             f", {words} {', '.join(map(str, entry[key]))}"
             for words, key in (("with", "credentials"), ("approved by", "approvers"))

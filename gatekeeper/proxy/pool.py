@@ -16,9 +16,6 @@ class Pool:
         self._addresses: dict[str, str] = {}
         self._names: dict[str, str] = {}
 
-    def known_address(self, name: str) -> str | None:
-        return self._addresses.get(name)
-
     def known_name(self, address: str) -> str | None:
         return self._names.get(address)
 

@@ -93,8 +93,9 @@ def summary_of(records: Iterable[Record]) -> Record:
             case {"decision": "allow", "bytes_sent": int(sent), "bytes_received": int(received)} if where in reached:
                 reached[where]["bytes_sent"] += sent
                 reached[where]["bytes_received"] += received
+                reached[where]["failed"] += "error" in record
             case {"decision": "allow", "reason": _} if "about" not in record:
-                counts = {"crossings": 0, "bytes_sent": 0, "bytes_received": 0}
+                counts = {"crossings": 0, "failed": 0, "bytes_sent": 0, "bytes_received": 0}
                 entry = reached.setdefault(where, {"host": where, **counts, "credentials": [], "approvers": []})
                 entry["crossings"] += 1
                 for name, listed in (("credential", entry["credentials"]), ("approver", entry["approvers"])):

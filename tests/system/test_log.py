@@ -160,3 +160,13 @@ def test_a_time_before_the_first_year_is_refused(gatekeeper):
     done = gatekeeper("log", "--since", "0001-01-01T00:00+05:00")
     assert (done.returncode, done.stderr.startswith("gatekeeper: --since: ")) == (2, True)
     assert "no records" in gatekeeper("log", "--since", "0001-01-01T05:00+05:00").stderr
+
+
+def test_the_summary_counts_crossings_that_failed(serve):
+    daemon = serve("rules: [{name: two, hosts: [docs.forge.test], ports: [80, 9]}]")
+    box = daemon.sandbox()
+    assert [box.get(f"http://docs.forge.test:{port}/").status for port in (80, 9)] == [200, 502]
+    box.end()
+    reached = json.loads(daemon.command("log", "summary", "--json").stdout)["reached"]
+    assert {entry["host"]: entry["failed"] for entry in reached} == {"docs.forge.test:80": 0, "docs.forge.test:9": 1}
+    assert "docs.forge.test:9: 1 crossing (1 failed)" in daemon.command("log", "summary").stdout
