@@ -3,9 +3,11 @@
 import asyncio
 import ctypes
 import gc
+import sys
 
 _DELAY_SECONDS = 1.0  # so that a crowd that leaves together is cleared up after once
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # glibc's
+_clear_caches = getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache  # the first is from 3.13 on
 
 
 class Sweeper:
@@ -23,6 +25,7 @@ class Sweeper:
 
     def _sweep(self) -> None:
         self._due = None
+        _clear_caches()  # thousands of attribute names, each of which can keep a whole arena
         gc.collect()
         if _trim is not None:
             _trim(0)
