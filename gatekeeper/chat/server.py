@@ -14,7 +14,7 @@ from aiohttp.typedefs import Handler
 from gatekeeper import limits
 from gatekeeper.chat.channel import Channel, Decide
 from gatekeeper.errors import GatekeeperError
-from gatekeeper.tasks import Acceptor, Tasks
+from gatekeeper.lobby import Lobby
 
 _log = logging.getLogger(__name__)
 _quiet = logging.getLogger(f"{__name__}.protocol")
@@ -51,8 +51,6 @@ class Server:
         self._channels = channels
         self._decide = decide
         self._tls = tls
-        self._tasks = Tasks()
-        self._open: dict[socket.socket, asyncio.Task[None]] = {}
 
     async def start(self, listener: socket.socket, routes: list[web.RouteDef]) -> None:
         application = web.Application(client_max_size=limits.WEB_BODY_BYTES, middlewares=[self._guard])
@@ -60,17 +58,11 @@ class Server:
         application.on_response_prepare.append(self._add_headers)
         self._runner = web.AppRunner(application)
         await self._runner.setup()
-        self._acceptor = Acceptor(listener, self._accepted)
-
-    def _accepted(self, sock: socket.socket) -> None:
-        if len(self._open) >= limits.WEB_CONNECTIONS:
-            self._open.pop(next(iter(self._open))).cancel()
-        task = self._open[sock] = self._tasks.start(self._serve(sock))
-        task.add_done_callback(lambda _: self._open.pop(sock, None))
+        self._lobby = Lobby(listener, self._serve, limits.WEB_CONNECTIONS)
 
     async def _serve(self, sock: socket.socket) -> None:
         loop, server = asyncio.get_running_loop(), self._runner.server
-        with sock, suppress(OSError, GatekeeperError):
+        with suppress(OSError, GatekeeperError):
             async with asyncio.timeout(limits.WEB_SECONDS):
                 if server is None:
                     return

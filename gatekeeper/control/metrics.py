@@ -12,7 +12,7 @@ from gatekeeper import limits
 from gatekeeper.control.store import Store
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc import messages
-from gatekeeper.tasks import Acceptor, Tasks
+from gatekeeper.lobby import Lobby
 
 # What the workers count, by the first word of its key; the rest are its labels' values.
 COUNTERS = {
@@ -42,19 +42,7 @@ class Metrics:
         self._daemon = daemon
         self._by_process: dict[int, dict[tuple[str, ...], int]] = {}
         self._totals = Counter[tuple[str, ...]]()
-        self._tasks = Tasks()
-        self._open: dict[socket.socket, asyncio.Task[None]] = {}
-        self._acceptor = Acceptor(listener, self._accepted)
-
-    def _accepted(self, sock: socket.socket) -> None:
-        if len(self._open) >= _CONNECTIONS:
-            self._open.pop(next(iter(self._open))).cancel()
-        self._open[sock] = self._tasks.start(self._serve(sock))
-        self._open[sock].add_done_callback(lambda _: self._closed(sock))
-
-    def _closed(self, sock: socket.socket) -> None:
-        self._open.pop(sock, None)
-        sock.close()
+        self._lobby = Lobby(listener, self._serve, _CONNECTIONS)
 
     async def _serve(self, sock: socket.socket) -> None:
         loop, head = asyncio.get_running_loop(), b""
