@@ -13,7 +13,7 @@ from gatekeeper import limits
 from gatekeeper.alert import Alert
 from gatekeeper.control.ledger import Ledger
 from gatekeeper.control.outbox import Notice, Outbox
-from gatekeeper.control.store import Store
+from gatekeeper.control.store import RETRY_SECONDS, Store
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc import messages
 from gatekeeper.ipc.channel import Peer
@@ -21,7 +21,6 @@ from gatekeeper.ipc.wire import CallFailed, Message
 from gatekeeper.linux.files import sealed_file
 
 _log = logging.getLogger(__name__)
-_DATABASE_RETRY_SECONDS = 5.0
 _PACE_SECONDS = 1.0  # what chat services allow for one channel
 _LONGEST_BACKOFF_SECONDS = 300.0
 _LONGEST_RETRY_AFTER_SECONDS = 3600.0
@@ -51,7 +50,7 @@ class Courier:
             except GatekeeperError as error:
                 _log.error("channel '%s': %s", self._spec.title, error)
                 self.idle.set()
-                await asyncio.sleep(_DATABASE_RETRY_SECONDS)
+                await asyncio.sleep(RETRY_SECONDS)
                 continue
             if pause is None or pause > 0:
                 self.idle.set()

@@ -1,6 +1,7 @@
 """All in control that involves a person: approvals, alerts, and the outbox that carries both."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
@@ -13,13 +14,16 @@ from gatekeeper.control.ledger import Ledger
 from gatekeeper.control.outbox import Outbox
 from gatekeeper.control.sandbox import ControlledSandbox
 from gatekeeper.control.sentry import Sentry
-from gatekeeper.control.store import Store
+from gatekeeper.control.store import RETRY_SECONDS, Store
 from gatekeeper.control.upkeep import Upkeep
+from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc import messages
 from gatekeeper.ipc.channel import Peer
 from gatekeeper.policy.people import People
 from gatekeeper.records.journal import Journal
 from gatekeeper.tasks import Tasks
+
+_log = logging.getLogger(__name__)
 
 
 class Office:
@@ -61,10 +65,26 @@ class Office:
     async def open(self, begin: messages.Begin) -> None:
         if len(self.ledger.keys) > 1 and self.ledger.daemon.startswith("serve-"):
             await self.upkeep.use_keys(self.ledger.keys)  # in case they were rotated while none ran
-        await self.upkeep.take_over(begin, self._sandboxes)
+        if not await self._take_over(begin):
+            self._tasks.start(self._take_over_later(begin))
         self._tasks.start(self.upkeep.run())
         self._tasks.start(self._sentry.run())
         self._hire_couriers()
+
+    async def _take_over(self, begin: messages.Begin) -> bool:
+        """It only tidies, so a full disk need not keep control from starting."""
+        try:
+            await self.upkeep.take_over(begin, self._sandboxes)
+        except GatekeeperError as error:
+            _log.error("%s", error)
+            return False
+        return True
+
+    async def _take_over_later(self, begin: messages.Begin) -> None:
+        while not await self._take_over(begin):
+            await asyncio.sleep(RETRY_SECONDS)
+        for queued in self._outbox.queued.values():  # it may have adopted messages
+            queued.set()
 
     def reconfigure(self, config: Config) -> None:
         self.configure(config)

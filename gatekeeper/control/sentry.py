@@ -20,7 +20,7 @@ from gatekeeper.approval import timestamp
 from gatekeeper.config.daemon_schema import Cut
 from gatekeeper.control.outbox import Outbox
 from gatekeeper.control.sandbox import ControlledSandbox
-from gatekeeper.control.store import Store
+from gatekeeper.control.store import RETRY_SECONDS, Store
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.records import chain
 from gatekeeper.records.following import whole_lines
@@ -85,7 +85,7 @@ class Sentry:
                     self._offset = self._size()
             except GatekeeperError as error:
                 _log.error("%s", error)
-                await asyncio.sleep(5)
+                await asyncio.sleep(RETRY_SECONDS)
             await asyncio.sleep(_LOOK_SECONDS if is_wanted else 1)
 
     async def look(self, *, is_last: bool = False) -> None:

@@ -11,6 +11,7 @@ import aiosqlite
 from gatekeeper.errors import GatekeeperError
 
 FORMAT = 1
+RETRY_SECONDS = 5.0  # for work in the background, after the database has failed
 
 _SCHEMA = (
     """CREATE TABLE approvals (

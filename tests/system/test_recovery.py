@@ -1,6 +1,7 @@
 """Getting over a kill, a full disk or a crowd, with nothing lost, repeated or kept."""
 
 import contextlib
+import json
 import os
 import signal
 import socket
@@ -8,6 +9,8 @@ import threading
 
 import pytest
 
+from gatekeeper.ipc import messages
+from gatekeeper.ipc.client import Client
 from tests.lab.approvals import held
 from tests.lab.browser import LISTEN, Visitor
 from tests.lab.chat import SECRETS, WEBHOOK, Receiver
@@ -38,9 +41,16 @@ def kill(*pids):
     eventually(lambda: not any(map(is_running, pids)))
 
 
+def listed(daemon):
+    """As control has them."""
+    with Client(daemon.state / "control.sock") as client:
+        return json.loads(client.call(messages.ListApprovals(), messages.Listing).rows.read_all())
+
+
 def replace_control(daemon):
     kill(old := daemon.pids()["control"])
-    eventually(lambda: (done := daemon.command("status")).returncode == 0 and f" {old} " not in done.stdout, 60)
+    eventually(lambda: daemon.process.poll() is not None or daemon.command("status").returncode == 0, 60)
+    assert (daemon.process.poll(), daemon.pids()["control"] != old) == (None, True)
 
 
 def test_workers_that_are_stuck_die_with_the_supervisor(serve):
@@ -111,10 +121,12 @@ def test_a_full_disk_does_not_have_a_message_posted_twice(disk, serve, world):
 
 def test_control_can_be_replaced_while_the_disk_is_full(disk, serve):
     daemon = serve(CONFIG, env=SECRETS)
-    box = daemon.sandbox()
-    approval = held(box.get("https://api.forge.test/"))
+    box, leaving = daemon.sandbox(), daemon.sandbox()
+    approval, orphan = (held(each.get("https://api.forge.test/")) for each in (box, leaving))
     with filled(disk):
+        leaving.end()  # which leaves the next control process something to write
         replace_control(daemon)
+    eventually(lambda: {row["id"]: row["state"] for row in listed(daemon)}[orphan] == "cancelled")
     daemon.approve(approval)
     assert box.get("https://api.forge.test/").status == 200
 
