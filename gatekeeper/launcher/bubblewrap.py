@@ -56,7 +56,7 @@ class Sandbox:
         self._status: int | None = None
         with far:
             self._pid = _spawn(contents, provisions, bounds, terminal, far.fileno())
-        self.process = Descriptor(os.pidfd_open(self._pid))
+        self.process = Descriptor(syscalls.pidfd_open(self._pid))
 
     def wait_until_ready(self) -> Descriptor:
         """Gives the sandbox's network namespace."""
@@ -69,7 +69,7 @@ class Sandbox:
             raise GatekeeperError("the sandbox could not be made; the message above says why")
         # The kernel reports the sender's pid as this process sees it.
         self._command_pid: int = struct.unpack("iII", ancillary[0][2])[0]
-        self.command = Descriptor(os.pidfd_open(self._command_pid))
+        self.command = Descriptor(syscalls.pidfd_open(self._command_pid))
         return Descriptor(os.open(f"/proc/{self._command_pid}/ns/net", os.O_RDONLY))
 
     def open_root(self) -> Descriptor:
@@ -82,7 +82,7 @@ class Sandbox:
     def send_signal(self, number: int, *, to_group: bool) -> None:
         with suppress(ProcessLookupError):
             # Through the pidfd first: it fails if the command is gone and its pid could be another's.
-            signal.pidfd_send_signal(self.command.fileno(), 0 if to_group else number)
+            syscalls.pidfd_send_signal(self.command.fileno(), 0 if to_group else number)
             if to_group:
                 os.killpg(self._command_pid, number)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc import messages
 from gatekeeper.launcher.launch import Launch, recorded_command
+from gatekeeper.linux import syscalls
 from gatekeeper.linux.files import Descriptor
 
 
@@ -23,7 +24,7 @@ def attachment(
     """By a process in it, or else by its file. The `command` on record is by default the process's own."""
     name = Path(f"/proc/{pid}/ns/net") if path is None else path.absolute()
     try:
-        process = None if pid is None else Descriptor(os.pidfd_open(pid))
+        process = None if pid is None else Descriptor(syscalls.pidfd_open(pid))
         namespace = Descriptor(os.open(name, os.O_RDONLY | os.O_NONBLOCK))
     except OSError as error:
         raise GatekeeperError(f"cannot open the namespace of {path or f'process {pid}'}: {error.strerror}") from None

@@ -42,7 +42,7 @@ def _keep_watch(line: socket.socket, cgroups: Sequence[Cgroup]) -> NoReturn:
         kept = sorted({line.fileno(), *(cgroup.lock.fileno() for cgroup in cgroups)})
         for below, above in zip([-1, *kept], [*kept, 2**31 - 1], strict=True):
             if below + 1 < above:
-                os.closerange(below + 1, above)
+                syscalls.close_range(below + 1, above - 1)
         text, processes, _, _ = socket.recv_fds(line, 64, 1)
         poll = select.poll()
         poll.register(line, select.POLLIN)
@@ -50,7 +50,7 @@ def _keep_watch(line: socket.socket, cgroups: Sequence[Cgroup]) -> NoReturn:
             pass
         for process in processes:
             with suppress(ProcessLookupError):
-                signal.pidfd_send_signal(process, signal.SIGKILL)
+                syscalls.pidfd_send_signal(process, signal.SIGKILL)
         line.recv(1)  # `run` reads the cgroups' counters first
     finally:
         try:

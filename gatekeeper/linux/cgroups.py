@@ -16,6 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from gatekeeper.linux import syscalls
 from gatekeeper.linux.files import Descriptor
 
 CONTROLLERS = {"memory": "memory", "pids": "pids", "cpus": "cpu"}
@@ -164,6 +165,6 @@ def _kill_members(folder: Path) -> None:
     with suppress(OSError):
         listing = folder / "cgroup.procs"
         for pid in listing.read_text().split()[:64]:
-            process = Descriptor(os.pidfd_open(int(pid)))
+            process = Descriptor(syscalls.pidfd_open(int(pid)))
             if pid in listing.read_text().split():  # so the id has not passed to a stranger
-                signal.pidfd_send_signal(process.fileno(), signal.SIGKILL)
+                syscalls.pidfd_send_signal(process.fileno(), signal.SIGKILL)

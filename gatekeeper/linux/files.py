@@ -8,7 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-_SEALS = fcntl.F_SEAL_SEAL | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_WRITE
+from gatekeeper.linux import syscalls
+
+_F_ADD_SEALS = 1033  # some builds of Python lack these constants
+_SEALS = 0x1 | 0x2 | 0x4 | 0x8  # against more seals, shrinking, growing and writing
 
 
 class Descriptor:
@@ -46,11 +49,11 @@ class Descriptor:
 
 def sealed_file(data: bytes) -> Descriptor:
     """A file in memory that no holder can change."""
-    file = Descriptor(os.memfd_create("gatekeeper", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING))
+    file = Descriptor(syscalls.sealable_memfd(b"gatekeeper"))
     view, written = memoryview(data), 0
     while written < len(data):
         written += os.pwrite(file.fileno(), view[written:], written)
-    fcntl.fcntl(file, fcntl.F_ADD_SEALS, _SEALS)
+    fcntl.fcntl(file, _F_ADD_SEALS, _SEALS)
     return file
 
 

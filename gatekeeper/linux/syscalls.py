@@ -1,8 +1,9 @@
-"""System calls that the standard library lacks."""
+"""System calls that the standard library lacks, always or in builds for old systems, such as uv's and conda's."""
 
 import ctypes
 import os
 import struct
+from contextlib import suppress
 from pathlib import Path
 
 MS_NOSUID, MS_NODEV, MS_NOEXEC = 0x2, 0x4, 0x8
@@ -12,19 +13,47 @@ PR_CAPBSET_DROP, PR_SET_NO_NEW_PRIVS = 24, 38
 CAP_NET_ADMIN, CAP_SYS_ADMIN = 12, 21
 
 _MNT_DETACH = 2
-_SYS_MOUNT_SETATTR = 442  # the same on every architecture
+# The same on every architecture.
+_SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN, _SYS_CLOSE_RANGE, _SYS_MOUNT_SETATTR = 424, 434, 436, 442
 _AT_FDCWD, _AT_RECURSIVE = -100, 0x8000
 _MOUNT_ATTR_RDONLY, _MOUNT_ATTR_NOSUID = 0x1, 0x2
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 0x1, 0x2
 _CAPABILITY_VERSION_3 = 0x20080522
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def _call(name: str, *arguments: bytes | int | None, about: str = "") -> None:
+def _call(name: str, *arguments: bytes | int | None, about: str | None = None) -> int:
+    """An error's text begins with `about`, or else the name. An empty `about` leaves it bare."""
     wide = [ctypes.c_long(argument) if isinstance(argument, int) else argument for argument in arguments]
-    if getattr(_libc, name)(*wide) < 0:
+    result: int = getattr(_libc, name)(*wide)
+    if result < 0:
         code = ctypes.get_errno()
-        raise OSError(code, f"{about or name}: {os.strerror(code)}")
+        raise OSError(code, os.strerror(code) if about == "" else f"{about or name}: {os.strerror(code)}")
+    return result
+
+
+def pidfd_open(pid: int) -> int:
+    return _call("syscall", _SYS_PIDFD_OPEN, pid if 0 < pid < 1 << 31 else 0, 0, about="")  # 0 is invalid too
+
+
+def pidfd_send_signal(process: int, number: int) -> None:
+    _call("syscall", _SYS_PIDFD_SEND_SIGNAL, process, number, None, 0, about="")
+
+
+def close_range(first: int, last: int = 2**31 - 1) -> None:
+    """Without this call, `os.closerange` tries every number in turn."""
+    try:
+        _call("syscall", _SYS_CLOSE_RANGE, first, last, 0)
+    except OSError:  # an older container runtime's filter
+        for number in map(int, os.listdir("/proc/self/fd")):  # noqa: PTH208
+            if first <= number <= last:
+                with suppress(OSError):
+                    os.close(number)
+
+
+def sealable_memfd(name: bytes) -> int:
+    return _call("memfd_create", name, _MFD_CLOEXEC | _MFD_ALLOW_SEALING, about="")
 
 
 def mount(source: str, target: str | Path, kind: str = "", flags: int = 0, options: str = "") -> None:

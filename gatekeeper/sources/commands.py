@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gatekeeper import limits
+from gatekeeper.linux import syscalls
 from gatekeeper.linux.files import Descriptor, sealed_file
 from gatekeeper.sources.files import SecretUnavailable
 from gatekeeper.tasks import until_readable
@@ -49,7 +50,7 @@ class Command:
         except OSError as error:
             raise SecretUnavailable(f"cannot be run: {error.strerror}") from None
         writer.close()
-        ended = Descriptor(os.pidfd_open(process.pid))
+        ended = Descriptor(syscalls.pidfd_open(process.pid))
         try:
             # A pipe holds more than the longest secret, so it need not be read before the command has ended.
             await asyncio.wait_for(until_readable(ended.fileno()), seconds)

@@ -11,6 +11,7 @@ from pathlib import Path
 import gatekeeper
 from gatekeeper.ipc.channel import Channel, Handlers
 from gatekeeper.ipc.messages import Role
+from gatekeeper.linux import syscalls
 from gatekeeper.linux.files import Descriptor, socket_pair
 from gatekeeper.tasks import until_readable
 from gatekeeper.text import printable
@@ -61,7 +62,7 @@ class Child:
         if self._line is not None:
             self._line.close()
         if self._process.poll() is None:
-            process = Descriptor(os.pidfd_open(self.pid))
+            process = Descriptor(syscalls.pidfd_open(self.pid))
             self._process.kill()
             await until_readable(process.fileno())
         if self._output.fileno() >= 0:

@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc.wire import Failure, Message, Packet
+from gatekeeper.linux import syscalls
 from gatekeeper.linux.files import Descriptor
 from gatekeeper.tasks import until_readable
 
@@ -33,7 +34,7 @@ async def in_child[R: Message](
         except TimeoutError:
             packet = None
         finally:
-            process = Descriptor(os.pidfd_open(child))
+            process = Descriptor(syscalls.pidfd_open(child))
             os.kill(child, signal.SIGKILL)
             asyncio.get_running_loop().add_reader(process.fileno(), _reap, process, child)
     if packet is None:
@@ -54,7 +55,7 @@ def _run(work: Callable[[], Message], reply: int, kept: int) -> NoReturn:
         reply, kept = (fcntl.fcntl(fd, fcntl.F_DUPFD, KEPT + 1) for fd in (reply, kept))
         os.dup2(reply, _REPLY)
         os.dup2(kept, KEPT)
-        os.closerange(KEPT + 1, 2**31 - 1)
+        syscalls.close_range(KEPT + 1)
         try:
             packet = Packet.of("reply", 0, work())
         except (GatekeeperError, OSError) as error:

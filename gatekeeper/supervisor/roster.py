@@ -1,7 +1,6 @@
 """The sandboxes of `serve`, written down so that the next daemon can take them up again."""
 
 import os
-import signal
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Literal
 import msgspec
 
 from gatekeeper.errors import GatekeeperError
+from gatekeeper.linux import syscalls
 from gatekeeper.linux.files import Descriptor
 from gatekeeper.policy.model import Identity
 from gatekeeper.state import replace_whole
@@ -101,8 +101,8 @@ def _through(pid: int, entry: Entry) -> tuple[Descriptor, Descriptor] | None:
     path = Path(f"/proc/{pid}/ns/net")
     if path.stat().st_ino != entry.namespace:
         return None
-    process, namespace = Descriptor(os.pidfd_open(pid)), Descriptor(os.open(path, os.O_RDONLY))
-    signal.pidfd_send_signal(process.fileno(), 0)  # so the id meant this process throughout
+    process, namespace = Descriptor(syscalls.pidfd_open(pid)), Descriptor(os.open(path, os.O_RDONLY))
+    syscalls.pidfd_send_signal(process.fileno(), 0)  # so the id meant this process throughout
     return (namespace, process) if os.fstat(namespace.fileno()).st_ino == entry.namespace else None
 
 
