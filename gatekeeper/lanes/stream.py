@@ -19,8 +19,9 @@ from gatekeeper.lanes.tls import Tls, described
 
 _NO_LINGER = struct.pack("ii", 1, 0)
 _SMALL_BYTES = 16 * limits.KIB  # less than this waits for the end of the loop's turn, to leave with others
-_departures = WeakKeyDictionary[asyncio.AbstractEventLoop, list["Stream"]]()
 _PIECES = 1024  # more than this are joined, since each costs far more than a byte or two
+
+_departures = WeakKeyDictionary[asyncio.AbstractEventLoop, list["Stream"]]()
 
 
 class ClientFailed(Exception):
@@ -319,15 +320,15 @@ class Stream(asyncio.Protocol):
     @staticmethod
     def _depart(streams: list["Stream"]) -> None:
         """All are encrypted, and then all written. One kind of work at a time keeps its code in the CPU's cache."""
-        sealed = []
-        for stream in streams:
+        due, sealed = streams.copy(), []
+        streams.clear()
+        for stream in due:
             stream._departing = False
             if stream._unsent and not stream._closed:
                 try:
                     sealed.append((stream, stream._sealed()))
                 except stream.fault as error:
                     stream._break(str(error))
-        streams.clear()
         for stream, data in sealed:
             try:
                 stream._transport.write(data)
