@@ -414,6 +414,8 @@ class Stream(asyncio.Protocol):
         if self._reader is None and self._writer is None and not self._closed:
             return
         now = self._loop.time()
+        if self._departing:  # the peer cannot be late with an answer to what has yet to leave
+            self._last_active = now
         stalled = self._writer is not None and now >= self._last_active + self.silence
         if now < self._due():
             self._watch_clock()

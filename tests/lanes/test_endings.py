@@ -4,6 +4,7 @@ import asyncio
 import select
 import socket
 import struct
+import time
 
 import pytest
 import uvloop
@@ -138,3 +139,29 @@ def test_a_stream_that_cannot_be_written_does_not_hold_back_the_others_of_its_tu
         return outcome
 
     assert uvloop.run(play()) == ([True, False], b"news")
+
+
+@pytest.mark.parametrize(("answer", "ending"), [(b"second", "ended"), (None, "broken")])
+def test_a_servers_silence_is_counted_from_a_request_that_has_yet_to_leave(connect, answer, ending):
+    def respond(far):
+        assert far.recv(100) == b"request"
+        if answer:
+            far.sendall(answer)
+            far.close()
+
+    async def play():
+        near, far = connect()
+        stream = await Stream.over(near, UpstreamFailed)
+        stream.silence = 1
+        asyncio.get_running_loop().call_soon(far.sendall, b"first")
+        await stream.wait()
+        stream.take()
+        responding = asyncio.get_running_loop().run_in_executor(None, respond, far)
+        time.sleep(1.1)  # the timer of the first wait falls due in the very turn in which the connection is used again
+        stream.write(b"request")
+        await stream.flush()
+        outcome = await read_all(stream)
+        await responding
+        return outcome
+
+    assert uvloop.run(play()) == (answer or b"", ending)
