@@ -4,6 +4,7 @@ import asyncio
 import time
 from copy import copy
 
+from gatekeeper.lanes.stream import Stream
 from gatekeeper.policy.content import Content
 from gatekeeper.policy.judge import Judge
 from gatekeeper.policy.model import Verdict
@@ -33,6 +34,7 @@ class Passages:
 
     def review(self) -> None:
         """End those that the policy no longer allows."""
+        Stream.send_all_due()  # cancelling a task does not call back what it has flushed
         for task, crossing, site, verdict, content in list(self._judged.values()):
             if task and (refusal := objection(self._judge, site, verdict, content, crossing.address, time.time())):
                 self.end(crossing)

@@ -80,6 +80,11 @@ class Stream(asyncio.Protocol):
         await asyncio.get_running_loop().connect_accepted_socket(lambda: stream, sock)
         return stream
 
+    @staticmethod
+    def send_all_due() -> None:
+        """Send now what every stream would send at the end of this turn of the loop."""
+        Stream._depart(_departures.get(asyncio.get_running_loop(), []))
+
     @property
     def idle(self) -> bool:
         """Open, with nothing waiting to be read."""
