@@ -1,8 +1,11 @@
 """A sandbox at one of its limits, or a process out of descriptors, stops no other sandbox: C21."""
 
 import contextlib
+import os
+import signal
 import socket
 import subprocess
+import threading
 from datetime import datetime
 from pathlib import Path
 
@@ -10,7 +13,7 @@ import pytest
 from dnslib import DNSRecord
 
 from tests.lab.processes import status_of
-from tests.lab.sandbox import read_reply
+from tests.lab.sandbox import PATIENCE, read_reply
 from tests.lab.waiting import eventually
 
 RULES = """
@@ -68,6 +71,35 @@ def test_unread_replies_are_limited_for_each_sandbox(serve, world, host):
     eventually(lambda: len(daemon.outcomes()) >= len(daemon.crossings(decision="allow")))
     assert len(deaf.get(large).body) == 16 << 20
     assert len({violation["sandbox"] for violation in daemon.violations()}) == 1
+
+
+def test_what_waits_in_the_broker_counts_against_its_sandbox(serve, world):
+    """The proxy is stopped, so the broker alone holds the replies, and it alone can write a record."""
+    size, released = 4 << 20, threading.Event()
+
+    def held(request):
+        released.wait(PATIENCE)
+        request.reply(bytes(size))
+
+    world.forge.routes["/held"] = held
+    daemon = serve(RULES + "    limits: {buffered: 2M}")
+    greedy, modest, proxy = daemon.sandbox(), daemon.sandbox(), daemon.pids()["proxy"]
+    with contextlib.ExitStack() as stack:
+        socks = [stack.enter_context(box.tls("brokered.forge.test")) for box in [modest] + [greedy] * 30]
+        for sock in socks:
+            sock.sendall(b"GET /held HTTP/1.1\r\nHost: brokered.forge.test\r\n\r\n")
+        eventually(lambda: len(world.forge.requests) == len(socks))
+        os.kill(proxy, signal.SIGSTOP)
+        try:
+            eventually(lambda: status_of(proxy)["State"].split()[0] == "T")
+            released.set()
+            violation = eventually(daemon.violations, 20)[0]
+        finally:
+            os.kill(proxy, signal.SIGCONT)
+        assert "more than 2097152 bytes waiting to be read" in violation["reason"]
+        assert len(read_reply(socks[0]).body) == size
+    assert {each["sandbox"] for each in daemon.violations()} == {violation["sandbox"]}
+    assert len(daemon.crossings(sandbox=violation["sandbox"], decision="allow")) == 30
 
 
 def test_crossings_past_the_rate_wait_their_turn(serve):
