@@ -21,7 +21,7 @@ SPEEDS: list[tuple[str, Callable[[Any], float], list[str]]] = [
         loads.requests_per_second,
         ["Squid", "terminated", "mitmproxy", "nginx", "brokered", "mitmproxy with an add-on"],
     ),
-    ("scale", loads.requests_per_second, ["10,000 rules", "terminated", "250 sandboxes"]),
+    ("scale", loads.requests_per_second, ["10,000 rules", "ten of each", "250 sandboxes"]),
     ("latency", loads.median_latency, ["terminated", "nginx"]),
     ("bulk", loads.cpu_per_gibibyte, ["tunnelled", "nginx stream"]),
     ("connections", loads.connections_per_second, ["tunnelled", "nginx stream", "terminated", "nginx"]),
@@ -31,7 +31,7 @@ SPEEDS: list[tuple[str, Callable[[Any], float], list[str]]] = [
 ]
 # Each of these has a fresh proxy and the machine to itself: PSS divides a shared page among all who map it.
 SIZES: list[tuple[str, Callable[[Any], float], list[str]]] = [
-    ("memory", loads.idle_memory, ["terminated", "250 sandboxes"]),
+    ("memory", loads.idle_memory, ["ten of each", "250 sandboxes"]),
     ("growth", loads.growth_in_transfer, ["tunnelled", "terminated", "brokered"]),
     ("window", loads.growth_behind_small_window, ["terminated", "mitmproxy"]),
 ]
@@ -43,8 +43,9 @@ def setups(stage: Stage) -> dict[str, Callable[[], AbstractContextManager[Any]]]
         "terminated": partial(ours, subjects.TERMINATED),
         "brokered": partial(ours, subjects.BROKERED),
         "tunnelled": partial(ours, subjects.TUNNELLED),
+        "ten of each": partial(ours, subjects.TERMINATED, rules=10),
         "10,000 rules": partial(ours, subjects.TERMINATED, rules=10_000),
-        "250 sandboxes": partial(ours, subjects.TERMINATED, sandboxes=250),
+        "250 sandboxes": partial(ours, subjects.TERMINATED, rules=10, sandboxes=250),
         "Squid": partial(subjects.squid, stage),
         "nginx": partial(subjects.nginx, stage, terminating=True),
         "nginx stream": partial(subjects.nginx, stage, terminating=False),

@@ -89,4 +89,6 @@ def _wrk(subject: Subject, *options: str) -> str:
     done = subject.client("sh", "-c", f'{warm_up} && exec wrk "$@"', "sh", *options)
     if done.returncode or "Non-2xx" in done.stdout or "Socket errors" in done.stdout:
         sys.exit(f"some requests failed:\n{done.stdout}{done.stderr}")
+    if int(find(r"Bytes per reply: (\d+)", done.stdout)) < SMALL_BYTES:
+        sys.exit(f"the bodies were short:\n{done.stdout}")
     return done.stdout

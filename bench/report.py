@@ -20,8 +20,8 @@ _ROWS = [
     ("DNS answers/s", "answers", "tunnelled", "dnsmasq", "at least 0.25"),
     ("`run -- true` joined, ms", "start", "joined", "sandbox-runtime", "at most 0.5"),
     ("`run -- true` private, ms", "start", "private", "sandbox-runtime", "at most 2"),
-    ("10,000 rules, requests/s", "scale", "10,000 rules", "terminated", "at least 0.9"),
-    ("250 sandboxes, requests/s", "scale", "250 sandboxes", "terminated", "at least 0.9"),
+    ("10,000 rules, requests/s", "scale", "10,000 rules", "ten of each", "at least 0.9"),
+    ("250 sandboxes, requests/s", "scale", "250 sandboxes", "ten of each", "at least 0.9"),
 ]
 _OURS = {"terminated": "gatekeeper", "brokered": "gatekeeper, brokered"}
 
@@ -34,11 +34,10 @@ def lines(results: Results) -> Iterator[str]:
         ours, theirs = results[name, figure], results[peer, figure]
         ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
         ratio, spread = median(ratios), f"{min(ratios):.2f} to {max(ratios):.2f}" if len(ratios) > 1 else ""
-        beside = "ten of each" if figure == "scale" else peer
-        figures = f"{median(ours):,.0f} | {beside} | {median(theirs):,.0f} | {ratio:.2f} | {spread}"
+        figures = f"{median(ours):,.0f} | {peer} | {median(theirs):,.0f} | {ratio:.2f} | {spread}"
         yield f"| {work} | {figures} | {target} | {_met(ratio, target)} |"
-    if ("terminated", "memory") in results:
-        few, many = results["terminated", "memory"][0], results["250 sandboxes", "memory"][0]
+    if ("ten of each", "memory") in results:
+        few, many = results["ten of each", "memory"][0], results["250 sandboxes", "memory"][0]
         yield f"\nIdle, all processes: {few:.0f} MiB (PSS); {(many - few) / 240:.2f} MiB for each idle sandbox."
     if grown := [f"{values[0]:.1f} MiB {name}" for (name, figure), values in results.items() if figure == "growth"]:
         yield f"Growth through a download of 1 GiB: {', '.join(grown)}."

@@ -21,6 +21,7 @@ from gatekeeper.lab.network import Network
 SMALL_BYTES = 1 << 10
 LARGE_BYTES = 1 << 30
 
+TOKEN = "bench-0123456789abcdef0123456789abcdef"
 NAME = "bench.test"
 SERVER = "203.0.113.10"
 NAME_SERVER = "203.0.113.53"
@@ -34,9 +35,11 @@ NGINX_HTTP = """
 """
 _SERVER_BLOCK = f"""
 http {{
-    {NGINX_HTTP} access_log off; root {{folder}}/files;
+    {NGINX_HTTP} access_log off; root {{folder}}/files; map_hash_bucket_size 128;
+    map $http_authorization $keyed {{ "Bearer {TOKEN}" yes; default no; }}
     server {{
         listen {SERVER}:443 ssl http2 backlog=4096; add_header Served-Over $server_protocol;
+        location = /keyed {{ return 200 $keyed; }}
         location /small/ {{ rewrite ^ /small break; }}
     }}
 }}
@@ -63,6 +66,11 @@ class Subject:
             timeout=_PATIENCE_SECONDS,
             env={"PATH": os.environ["PATH"]},
         )
+
+    def expect_key(self, *, added: bool) -> None:
+        answer = self.client("curl", "-sSk", "--http1.1", f"{self.url}/keyed")
+        if answer.stdout != ("yes" if added else "no"):
+            sys.exit(f"asked whether it got the key, the server said: {answer.stdout}{answer.stderr}")
 
     def cpu_seconds(self) -> float:
         """Of all its processes' threads."""

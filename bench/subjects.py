@@ -15,6 +15,7 @@ from bench.stage import (
     NGINX_HTTP,
     PROXY_CORE,
     SERVER,
+    TOKEN,
     Launch,
     Stage,
     Subject,
@@ -35,10 +36,10 @@ TERMINATED = """when: 'request.method == "GET" && request.path.startsWith("/")',
 BROKERED = f"{TERMINATED}, credential: key"
 
 _FIRST_PORT = 8443
-_TOKEN = "bench-0123456789abcdef0123456789abcdef"
 _CONFIG = f"""
 upstream: {{nameservers: [{NAME_SERVER}], ca_files: [root.pem], private: [{SERVER}]}}
 credentials: {{key: {{from: env:KEY, hosts: [{NAME}]}}}}
+limits: {{crossings_per_second: 1000000, queries_per_second: 1000000}}
 rules:
 """
 _NGINX_PROXY = f"""
@@ -77,16 +78,19 @@ pinger_enable off
 shutdown_lifetime 0 seconds
 visible_hostname proxy.test
 """
-_ADDON = f"def request(flow):\n    flow.request.headers['Authorization'] = 'Bearer {_TOKEN}'\n"
+_ADDON = f"def request(flow):\n    flow.request.headers['Authorization'] = 'Bearer {TOKEN}'\n"
 
 
 @contextmanager
-def gatekeeper(stage: Stage, rule: str, *, rules: int = 10, sandboxes: int = 10) -> Iterator[Subject]:
-    """`sandboxes` counts the client's; the others are idle."""
-    others = "".join(f"- {{name: r{n}, hosts: h{n}.{NAME}, methods: GET, paths: /r{n}/**}}\n" for n in range(rules - 1))
+def gatekeeper(stage: Stage, rule: str, *, rules: int = 1, sandboxes: int = 10) -> Iterator[Subject]:
+    """Half of the further `rules` are for the client's host. `sandboxes` counts the client's; the others are idle."""
+    hosts = (NAME if n % 2 else f"h{n}.{NAME}" for n in range(rules - 1))
+    others = "".join(
+        f"- {{name: r{n}, hosts: {host}, methods: GET, paths: /r{n}/**}}\n" for n, host in enumerate(hosts)
+    )
     state, files = stage.folder / f"state{next(stage.serials)}", stage.folder / "files"
     config = stage.write(f"{state.name}.yaml", f"{_CONFIG}{others}- {{name: files, hosts: {NAME}, {rule}}}\n")
-    process = start([*PROXY_CORE, *GATEKEEPER, "serve", "-c", config, "--state-dir", str(state)], KEY=_TOKEN)
+    process = start([*PROXY_CORE, *GATEKEEPER, "serve", "-c", config, "--state-dir", str(state)], KEY=TOKEN)
 
     def is_up() -> bool:
         try:
@@ -104,7 +108,9 @@ def gatekeeper(stage: Stage, rule: str, *, rules: int = 10, sandboxes: int = 10)
                 holder.stdout.readline()
             client.call(attachment(messages.Claims(None, {}), pid=holder.pid), messages.Attached)
         prefix = [*GATEKEEPER, "run", "--state-dir", str(state), f"--ro={files}", "--"]
-        yield Subject(pids, f"https://{NAME}", files, prefix)
+        subject = Subject(pids, f"https://{NAME}", files, prefix)
+        subject.expect_key(added=rule == BROKERED)
+        yield subject
     shutil.rmtree(state)
 
 
@@ -152,6 +158,7 @@ def mitmproxy(stage: Stage, *, adding_header: bool = False) -> Iterator[Subject]
     command += [f"--set={key}={value}" for key, value in options.items()]
     command += ["--scripts", stage.write("addon.py", _ADDON)] if adding_header else []
     with (stage.folder / f"mitmproxy{port}.log").open("w") as log, _peer(stage, command, port, log.fileno()) as subject:
+        subject.expect_key(added=adding_header)
         yield subject
 
 
