@@ -7,7 +7,7 @@ from gatekeeper.policy.rules import Rule
 from gatekeeper.policy.segments import Key, SegmentTree
 from gatekeeper.policy.syntax import Node, conjuncts
 
-_FEW = 8
+_FEW = 2  # a look in the tree costs about as much as trying one rule
 _PATH = Node("name", "request.path")
 
 
