@@ -48,7 +48,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=secrets.randbelow(1 << 32))
     parser.add_argument("--only", choices=HALVES)
     parser.add_argument("--small", action="store_true", help="the miniature that `make test` runs")
-    parser.add_argument("--minutes", type=float, default=10, help="fail if the run takes longer")
+    parser.add_argument("--minutes", type=float, default=15, help="fail if the run takes longer")
     options = parser.parse_args()
 
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -12,7 +12,7 @@ from tests.soak import checks
 from tests.soak.boxes import attached, launched
 from tests.soak.evidence import Round
 from tests.soak.plan import Faults, Volley, volleys
-from tests.soak.stage import wait_for
+from tests.soak.stage import PATIENCE, wait_for
 from tests.soak.traffic import HELD, Traffic
 
 _RECOVERY_SECONDS = 5
@@ -64,7 +64,7 @@ class Ordeal:
         time.sleep(0.3)
 
     def _round(self, volley: Volley):
-        kills, reloads = [], 0
+        kills, missed, reloads = [], [], 0
         with self._suffering(volley) as outage:
             for blow, is_hasty, pause in volley.blows:
                 if not is_hasty:  # on a full disk it may be unable to start
@@ -74,8 +74,9 @@ class Ordeal:
                     reloads += self._service.reload()
                 elif blow == "hang-up":
                     self._hang_up()
-                elif self._kill(blow):
-                    kills.append(blow)
+                else:
+                    (kills if self._kill(blow, _RECOVERY_SECONDS) else missed).append(blow)
+        kills += [role for role in missed if self._kill(role, PATIENCE)]
         ended, first = time.monotonic(), len(self._stage.evidence.attempts)
 
         def missing():
@@ -96,8 +97,8 @@ class Ordeal:
             self._was_struck_starting = False
         return True
 
-    def _kill(self, role) -> bool:
-        pids = wait_for(lambda: self._keep_running() and self._service.pids(role), pause=0.01)
+    def _kill(self, role, seconds) -> bool:
+        pids = wait_for(lambda: self._keep_running() and self._service.pids(role), seconds, pause=0.01)
         has_started = checks.READY in self._service.printed()
         if not pids or not self._service.kill(self._stage.chance.choice(pids)):
             return False
