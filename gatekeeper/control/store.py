@@ -84,7 +84,8 @@ class Store:
         for attempts_left in reversed(range(100)):
             try:
                 # Changing the journal mode does not wait for another daemon that is doing the same.
-                await self._connection.executescript("PRAGMA journal_mode=WAL")
+                # Temporary files would go to /tmp, which is too small here for a large statement's journal.
+                await self._connection.executescript("PRAGMA temp_store=MEMORY; PRAGMA journal_mode=WAL")
                 break
             except sqlite3.Error as error:
                 if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or not attempts_left:

@@ -147,3 +147,18 @@ def test_a_proxy_gives_memory_back_once_a_busy_sandbox_has_gone(serve):
         grown = resident() - before
     box.end()
     eventually(lambda: resident() - before < grown / 2)
+
+
+def test_the_next_daemon_takes_over_more_approvals_than_would_fit_in_its_tmp(serve, world):
+    Receiver(world)
+    daemon = serve(CONFIG, env=SECRETS)
+    box = daemon.sandbox()
+    with Client(daemon.state / "control.sock") as client:
+        for number in range(300):
+            approval = held(box.request("POST", f"https://api.forge.test/{number}", body=b"x" * 2000))
+            client.call(messages.Decide(messages.Decision(approval, True)), messages.Decided)
+    daemon.stop()
+    daemon = serve(CONFIG, env=SECRETS)
+    assert [row["daemon"] for row in listed(daemon)] == [
+        json.loads(daemon.command("status", "--json").stdout)["daemon"]
+    ] * 300
