@@ -40,6 +40,7 @@ soak: environment test-packages
 	scripts/as-root $(BIN)/python -m tests.soak $(ARGS)
 
 fuzz: environment test-packages
+	$(BIN)/pip install --quiet --no-deps --requirement requirements-fuzz.lock
 	scripts/as-root $(BIN)/python -m tests.fuzz $(ARGS)
 
 lint: environment
@@ -54,6 +55,8 @@ lock:
 		--group dev pyproject.toml --output-file requirements.lock
 	uv pip compile --quiet --no-header --no-annotate --python-version 3.13 --python-platform linux \
 		--group clients --output-file requirements-clients.lock
+	uv pip compile --quiet --no-header --no-annotate --python-version 3.12 --python-platform linux \
+		--group fuzz --output-file requirements-fuzz.lock
 
 environment:
 	@scripts/install-packages bubblewrap libnftables1 libseccomp2 util-linux iproute2 curl ca-certificates
