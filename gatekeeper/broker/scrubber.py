@@ -20,6 +20,7 @@ def spellings(secret: bytes) -> tuple[bytes, ...]:
     found = {quote(secret).encode(), quote(secret, safe="").encode(), quote_plus(secret).encode()}
     found.add(quote(secret, safe="!*'()").encode())  # JavaScript's encodeURIComponent
     found.add(quote_plus(secret, safe="*").replace("~", "%7E").encode())  # its URLSearchParams, and Java
+    found.add(quote_plus(secret, safe="!$'()*,/:?@").encode())  # only what a query cannot hold, as aiohttp does
     found.add(quote(quote(secret, safe="")).encode())  # in a URL that is a parameter of another
     found.add(b"".join(b"%%%02X" % byte for byte in secret))
     found |= {_ESCAPE.sub(lambda escape: escape[0].lower(), spelling) for spelling in found}
@@ -31,6 +32,8 @@ def spellings(secret: bytes) -> tuple[bytes, ...]:
                 found.add(escaped.translate({ord(c): form.format(ord(c)) for c in characters}).encode())
 
     found |= {html.escape(text).encode(), html.escape(text, quote=False).encode()}
+    for double, single in (("&#34;", "&#39;"), ("&quot;", "&#39;"), ("&quot;", "&#039;")):  # Jinja and Go, Rails, PHP
+        found.add(html.escape(text).replace("&quot;", double).replace("&#x27;", single).encode())
 
     for offset in range(3):
         # Only the characters that the secret alone decides, wherever it stands in the encoded text.

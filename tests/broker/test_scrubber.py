@@ -2,7 +2,9 @@ import base64
 import json
 from urllib.parse import quote, quote_plus
 
+import markupsafe
 import pytest
+import yarl
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -20,6 +22,10 @@ ECHOES = {
     "percent, every byte": "".join(f"%{byte:02x}" for byte in SECRET.encode()),
     "percent, encodeURIComponent": "tok%2Fen%2BA%3Db%20%22c%22%3C%26%3E~!*'(%C3%A9)%3F%3E%3E%3Ez",
     "percent, URLSearchParams": "tok%2Fen%2BA%3Db+%22c%22%3C%26%3E%7E%21*%27%28%C3%A9%29%3F%3E%3E%3Ez",
+    "percent, aiohttp": yarl.URL.build(query={"k": SECRET}).raw_query_string[2:],
+    "html, Jinja": str(markupsafe.escape(SECRET)),
+    "html, Rails": "tok/en+A=b &quot;c&quot;&lt;&amp;&gt;~!*&#39;(é)?&gt;&gt;&gt;z",
+    "html, PHP": "tok/en+A=b &quot;c&quot;&lt;&amp;&gt;~!*&#039;(é)?&gt;&gt;&gt;z",
     "percent, twice": quote_plus(quote(SECRET, safe="")),
     "json, ASCII": json.dumps(SECRET)[1:-1],
     "json, UTF-8": json.dumps(SECRET, ensure_ascii=False)[1:-1],
