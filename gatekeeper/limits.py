@@ -22,6 +22,7 @@ HTTP2_RESETS_PER_SECOND = 50
 REPLAY_BYTES = 1 * MIB  # of a body, kept in case an HTTP/2 server says that it did not take the request
 SEND_ATTEMPTS = 10  # for such a request
 DNS_QUERY_BYTES = 4 * KIB
+GRPC_MESSAGE_BYTES = 4 * MIB  # a compressed one that is scrubbed; what a gRPC client accepts by default
 
 # A body that a rule reads. Parsing holds up the process, so these keep it to a fraction of a second.
 JSON_VALUES = 200_000
@@ -29,6 +30,9 @@ JSON_DEPTH = 64
 BATCH_ITEMS = 100
 GRAPHQL_TOKENS = 20_000  # shared by a batch's documents
 GIT_COMMAND_BYTES = 1 * MIB  # about 8,000 refs
+GIT_REF_CHARACTERS = 1024
+MCP_ID_CHARACTERS = 256
+WEIGHED_PATH_CHARACTERS = 128 * KIB  # a path's length times the request's readings: two of the longest
 WEIGHED_BYTES = 32 * MIB  # a body's size, times its items, times the request's readings
 
 # Per sandbox.

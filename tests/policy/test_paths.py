@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gatekeeper.policy.paths import AmbiguousPath, readings
+from tests.memory import allocating_under
 from tests.policy.judging import judge_of, on_request
 
 PUBLIC_ONLY = judge_of("""name: public, hosts: a.test, when: 'request.path.startsWith("/public/")'""")
@@ -61,6 +62,20 @@ def test_the_number_of_readings_is_bounded():
     assert readings("/%2541") == ["/%2541", "/%41", "/A"]
     with pytest.raises(AmbiguousPath, match="too many ways"):
         readings("/%" + "25" * 100 + "41")
+
+
+def test_a_long_path_is_refused_before_all_its_readings_are_made():
+    path = "/" + "x" * 60_000 + "%" + "25" * 20 + "41"
+    with allocating_under(12 * len(path)), pytest.raises(AmbiguousPath, match="for its length"):
+        readings(path)
+    assert len(readings(path[-100:])) == 22
+
+
+@pytest.mark.parametrize("path", ["/caf%c3%25a9", "/caf%25c3%a9", "/caf%c3%09%a9"])
+def test_a_character_that_takes_two_steps_to_appear_cannot_escape_a_deny(path):
+    judge = judge_of("name: all, hosts: a.test", "name: cafe, hosts: a.test, action: deny, paths: /café")
+    assert on_request(judge, target=path).rule == "cafe"
+    assert on_request(judge, target=path.replace("a9", "a8")).decision == "allow"
 
 
 @given(st.lists(st.sampled_from(["/", "..", ".", "%2e", "%2f", "%5c", "\\", ";", "%25", "2e", "x"]), max_size=8))
