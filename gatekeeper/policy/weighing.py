@@ -12,6 +12,7 @@ from urllib.parse import parse_qs
 
 from msgspec.structs import replace
 
+from gatekeeper import limits
 from gatekeeper.policy.combining import combined, for_all_items, gravest, with_one_credential
 from gatekeeper.policy.conditions import ConditionError
 from gatekeeper.policy.content import REF, BodyNeeded, Content, Facts, Item
@@ -25,7 +26,6 @@ from gatekeeper.policy.shortlist import Shortlist
 from gatekeeper.policy.spellings import merged
 from gatekeeper.text import clipped
 
-_WEIGHED_PATH_CHARACTERS = 128 * 1024  # a path's length times the request's readings: two of the longest
 _CURES = {
     ConditionError: "Mend the rule's `when`.",
     BadLabel: "Start the sandbox with that --label.",
@@ -116,7 +116,7 @@ class Scales:
         headers = header_readings(request) if "request.headers" in reads else [{}]
         if len(methods) > 2:
             raise AmbiguousPath("the request's method-override headers disagree")
-        if len(paths[0]) * len(methods) * len(paths) * len(headers) > _WEIGHED_PATH_CHARACTERS:
+        if len(paths[0]) * len(methods) * len(paths) * len(headers) > limits.WEIGHED_PATH_CHARACTERS:
             raise AmbiguousPath("the path can be read in too many ways for its length")
         return [
             {**facts, "request.method": method, "request.path": path, "request.headers": fields}
