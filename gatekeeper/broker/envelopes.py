@@ -5,12 +5,12 @@ Nothing is held back past a message's end, since the client may have to answer b
 
 import zlib
 
+from gatekeeper import limits
 from gatekeeper.broker.scrubber import Scrubber
 from gatekeeper.ipc.wire import UpstreamFailed
 
 _PREFIX_BYTES = 5
 _COMPRESSED = 0x01
-_INFLATED_BYTES = 4 << 20  # what a gRPC client accepts by default
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
 
@@ -43,7 +43,7 @@ class EnvelopeScrubber:
                 plain = self._scrubber.whole(_inflate(unread[_PREFIX_BYTES:end]))
                 written += bytes([unread[0] & ~_COMPRESSED]) + len(plain).to_bytes(4) + plain
                 del unread[:end]
-                self.backlog = len(written) >= _INFLATED_BYTES
+                self.backlog = len(written) >= limits.GRPC_MESSAGE_BYTES
             else:
                 break
         if last and not self.backlog and (unread or self._remaining):
@@ -53,7 +53,7 @@ class EnvelopeScrubber:
 
 def _length(prefix: bytearray) -> int:
     length = int.from_bytes(prefix[1:_PREFIX_BYTES])
-    if prefix[0] & ~0x83 or (prefix[0] & _COMPRESSED and length > _INFLATED_BYTES):
+    if prefix[0] & ~0x83 or (prefix[0] & _COMPRESSED and length > limits.GRPC_MESSAGE_BYTES):
         raise UpstreamFailed("the server sent a gRPC message that cannot be checked for the credential")
     return length
 
@@ -61,9 +61,9 @@ def _length(prefix: bytearray) -> int:
 def _inflate(data: bytearray) -> bytes:
     inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
     try:
-        plain = inflater.decompress(data, _INFLATED_BYTES + 1)
+        plain = inflater.decompress(data, limits.GRPC_MESSAGE_BYTES + 1)
     except zlib.error:
         plain = b""
-    if not inflater.eof or inflater.unused_data:
+    if not inflater.eof or inflater.unused_data or len(plain) > limits.GRPC_MESSAGE_BYTES:
         raise UpstreamFailed("the server sent a compressed gRPC message that cannot be checked for the credential")
     return plain

@@ -64,7 +64,7 @@ def sign(key: bytes, terms: Terms) -> str:
 
 
 def verify(key: bytes, terms: Terms, grant: str) -> bool:
-    return grant.isascii() and hmac.compare_digest(sign(key, terms), grant)
+    return hmac.compare_digest(sign(key, terms).encode(), grant.encode(errors="surrogatepass"))
 
 
 def approval_named_by(grant: str) -> str | None:

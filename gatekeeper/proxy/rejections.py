@@ -24,11 +24,9 @@ class Attempt(NamedTuple):
 def read_packet(packet: bytes) -> Attempt | None:
     """Where an IP packet was going."""
     if len(packet) >= 20 and packet[0] >> 4 == 4:
-        protocol, address, payload = (
-            packet[9],
-            str(IPv4Address(packet[16:20])),
-            packet[(packet[0] & 0xF) * 4 :],
-        )
+        protocol, address = packet[9], str(IPv4Address(packet[16:20]))
+        is_later_fragment = int.from_bytes(packet[6:8]) & 0x1FFF  # only the first has the ports
+        payload = b"" if is_later_fragment else packet[(packet[0] & 0xF) * 4 :]
     elif len(packet) >= 40 and packet[0] >> 4 == 6:
         protocol, address, payload = packet[6], str(IPv6Address(packet[24:40])), packet[40:]
     else:

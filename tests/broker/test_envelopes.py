@@ -8,6 +8,7 @@ from gatekeeper.broker.envelopes import EnvelopeScrubber
 from gatekeeper.broker.scrubber import Scrubber
 from gatekeeper.ipc.wire import UpstreamFailed
 from tests.lanes.splits import pieces_of
+from tests.memory import allocating_under
 
 SECRET = b"canary"
 
@@ -56,3 +57,11 @@ def test_many_well_compressed_messages_come_out_a_few_at_a_time():
     while envelopes.backlog:
         sizes.append(len(envelopes.feed(b"", last=True)))
     assert (sum(sizes), max(sizes)) == (10 * len(envelope(message)), 2 * len(envelope(message)))
+
+
+def test_a_message_is_inflated_up_to_its_limit_and_no_further():
+    assert scrubber().feed(envelope(gzip.compress(bytes(4 << 20)), 1), last=True) == envelope(bytes(4 << 20))
+    for size in ((4 << 20) + 1, 64 << 20):
+        wire = envelope(gzip.compress(bytes(size), 1), 1)
+        with allocating_under(12 << 20), pytest.raises(UpstreamFailed):
+            scrubber().feed(wire, last=True)

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 from gatekeeper.policy.content import Content
 from gatekeeper.policy.model import Request
-from gatekeeper.policy.protocols import mcp, strict_json
+from gatekeeper.policy.protocols import Unreadable, mcp, strict_json
 from tests.lanes.splits import damaged
+from tests.memory import allocating_under
 from tests.policy.judging import NOON, judge_of, on_request
 
 JSON = judge_of(
@@ -78,6 +79,20 @@ def test_ordinary_json_is_read_as_python_reads_it_and_reaches_cel(value):
 )
 def test_json_that_a_server_could_read_otherwise_is_denied(body):
     assert post(JSON, body).decision == "deny"
+
+
+@pytest.mark.parametrize("unit", ["]", "}", "[", "0,", '""ab'])
+def test_json_past_its_limits_is_refused_without_an_object_for_each_part(unit):
+    text = unit * ((16 << 20) // len(unit))
+    with allocating_under(4 * len(text)), pytest.raises(Unreadable):
+        strict_json.parse(text)
+
+
+def test_json_may_have_as_many_values_as_the_limit_says():
+    members = dict.fromkeys(map(str, range(200_000)), "x")
+    assert strict_json.parse(json.dumps(members)) == members
+    with pytest.raises(Unreadable, match="more than 200000 values"):
+        strict_json.parse(json.dumps(members | {"more": "x"}))
 
 
 @pytest.mark.parametrize("rest", ['"\\u0000\\ud800"', "1" * 30, '{"Id": 1, "id": 2}', '"[[[,\\"{{"', '{"Model": 1}'])

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from gatekeeper.policy.model import Request
 from gatekeeper.policy.protocols import Unreadable, git
 from tests.lanes.splits import damaged
+from tests.memory import allocating_under
 from tests.policy.judging import judge_of, on_request
 
 OLD, NEW = "1" * 40, "2" * 40
@@ -119,3 +120,17 @@ def test_no_spelling_takes_a_push_past_a_deny(path):
     )
     assert push(judge, "heads/a", "heads/main", path=path).decision == "deny"
     assert [push(judge, "heads/a").decision, discover(judge, "receive").decision] == ["allow", "allow"]
+
+
+def test_many_capabilities_are_not_copied_for_each_command():
+    first = packets(f"{OLD} {NEW} refs/heads/a\0" + " ".join(map(str, range(10_000))))
+    whole, reader = first + packets(f"{OLD} {NEW} refs/heads/b", None), git.PushReader(REQUEST)
+    assert reader.read(first) is None
+    with allocating_under(16 * 1024):
+        assert len(reader.read(whole).capabilities) == 10_000
+
+
+def test_a_ref_may_have_1024_characters():
+    judge = judge_of("name: r, hosts: a.test, git: {repos: acme/x, push: '*'}")
+    assert push(judge, "heads/" + "x" * 1013).decision == "allow"
+    assert "longer than 1024" in push(judge, "heads/" + "x" * 1014).reason

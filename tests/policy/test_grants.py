@@ -21,9 +21,17 @@ def test_a_grant_is_bound_to_each_term(field):
     assert not grants.verify(KEY, replace(TERMS, **{field: getattr(TERMS, field) * 2}), GRANT)
 
 
-@pytest.mark.parametrize("forged", ["", GRANT[:-1], GRANT + "0", GRANT.upper(), "é", grants.sign(bytes(32), TERMS)])
+@pytest.mark.parametrize(
+    "forged", ["", GRANT[:-1], GRANT + "0", GRANT.upper(), "é", "\ud800", grants.sign(bytes(32), TERMS)]
+)
 def test_a_forged_grant_fails(forged):
     assert not grants.verify(KEY, TERMS, forged)
+
+
+def test_terms_outside_ascii_are_compared_like_any_other():
+    assert not grants.verify(KEY, replace(TERMS, approval="é"), GRANT)
+    terms = replace(TERMS, approval="é")
+    assert grants.verify(KEY, terms, grants.sign(KEY, terms))
 
 
 def test_text_cannot_move_between_terms():

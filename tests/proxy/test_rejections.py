@@ -39,6 +39,8 @@ def logged(packet, kind=0x400):
         (ipv4(6), ("tcp", V4, 443)),
         (ipv4(17, options=bytes(8)), ("udp", V4, 443)),
         (ipv4(17, PORTS[:3]), ("udp", V4, None)),
+        (ipv4(17)[:6] + b"\x20\x00" + ipv4(17)[8:], ("udp", V4, 443)),  # the first fragment
+        (ipv4(17)[:6] + b"\x00\x01" + ipv4(17)[8:], ("udp", V4, None)),  # a later one
         (ipv4(1), ("icmp", V4, None)),
         (ipv4(132), ("ip", V4, None)),
         (ipv6(6), ("tcp", V6, 443)),

@@ -110,9 +110,12 @@ class PushReader:
             raise Unreadable("the push is signed; send it without --signed")
         elif self._updates or not _SHALLOW.fullmatch(text):
             match = _COMMAND.fullmatch(command)
-            if match is None or _BAD_REF.search(match[3]) or len(match[1]) != len(match[2]) or len(match[3]) > 1024:
+            if match is None or _BAD_REF.search(match[3]) or len(match[1]) != len(match[2]):
                 raise Unreadable("the push has a command or ref name that is not valid")
-            self._capabilities |= {word.partition("=")[0] for word in capabilities.split()}
+            if len(match[3]) > limits.GIT_REF_CHARACTERS:
+                raise Unreadable(f"the push has a ref name longer than {limits.GIT_REF_CHARACTERS} characters")
+            if nul:
+                self._capabilities = frozenset(word.partition("=")[0] for word in capabilities.split())
             self._updates.append(Update(match[3], match[1], match[2]))
 
 

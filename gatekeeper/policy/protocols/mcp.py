@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from gatekeeper import limits
 from gatekeeper.policy.model import Request
 from gatekeeper.policy.protocols import Unreadable, strict_json
 
 # Keys of `_meta` that an SDK makes anew for each call, as it does the id.
 _PER_CALL = ("progressToken", "traceparent", "tracestate", "baggage")
-_LONGEST_ID = 256
+_LONGEST_ID = limits.MCP_ID_CHARACTERS
 
 
 class Message(NamedTuple):

@@ -36,9 +36,13 @@ def text_of(request: Request, body: bytes) -> str:
 
 
 def parse(text: str) -> Any:
-    structure = _STRING.sub("", text)
-    if sum(map(structure.count, ",[{")) > limits.JSON_VALUES:
+    most_strings = 2 * limits.JSON_VALUES + 2  # more than a key and a string for each value
+    structure, strings = _STRING.subn("", text, most_strings)
+    opened = sum(map(structure.count, "[{"))
+    if strings == most_strings or opened + structure.count(",") > limits.JSON_VALUES:
         raise Unreadable(f"the JSON has more than {limits.JSON_VALUES} values")
+    if sum(map(structure.count, "]}")) != opened:
+        raise Unreadable("the body is not JSON")
     depth = 0
     for bracket in re.findall(r"[\[\]{}]", structure):
         depth += 1 if bracket in "[{" else -1
