@@ -1,0 +1,31 @@
+"""A line of the records follows the one before only if not a byte of it has changed."""
+
+from gatekeeper.records import chain
+
+WORDS = [',"mishaps":1', ',"seq":', ',"mac":"', '"}\n', '{"format":1,"id":"']
+_KEY = bytes(32)
+
+
+def _line(text, seq):
+    writer = chain.writer_name("serve-1", 3, "ab")
+    start = b'{"format":1,"id":"%b-1",%b,"seq":%d' % (writer.encode(), text, seq)
+    return b'%b,"mac":"%b"}\n' % (start, chain.Signer(chain.writer_key(_KEY, writer)).mac(chain.FIRST, start))
+
+
+_WRITTEN = [_line(b'"decision":"deny"', 4), _line(b'"decision":"allow","mishaps":2', 5)]
+
+
+def check(data):
+    link = chain.link_of(data)
+    follows = link is not None and chain.follows(_KEY, chain.FIRST, data, link)
+    assert follows == (data in _WRITTEN)
+    # Whatever a sandbox gets into a line, the link is read from its end.
+    line = _line(b'"path":"%b"' % data.replace(b"\n", b""), 9)
+    link = chain.link_of(line)
+    assert link.seq == 9 and link.mishaps == 0
+    assert chain.follows(_KEY, chain.FIRST, line, link) and not chain.follows(_KEY, link.mac, line, link)
+    return follows
+
+
+def seeds():
+    return [*_WRITTEN, _line(b'"decision":"deny"', 3), _WRITTEN[0].replace(b"deny", b"allow")]
