@@ -34,7 +34,7 @@ def check(data):
 
 def seeds():
     yield (Path(__file__).parents[3] / "rules" / "example.yaml").read_bytes()
-    yield b"rules:\n- &a {name: a, hosts: '*.a.test', ports: 8443, paths: [/a/**], expires: 2027-01-15}\n- {<<: *a, name: b}\n"
+    yield b"rules:\n- &a {name: a, hosts: '*.a.test', paths: [/a/**], expires: 2027-01-15}\n- {<<: *a, name: b}\n"
     yield b"rules:\n- {name: a, hosts: [a.test], action: ask, hold: 90s, budget: {requests: 10/1h}}\n"
     yield b"limits: {buffered: 2M}\ndns: {pool: 198.18.0.0/24}\nupstream: {private: [203.0.113.0/24]}\n"
     yield from (b"rules: [{name: a}]", b"a: [")

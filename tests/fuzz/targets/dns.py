@@ -1,4 +1,4 @@
-"""A query's name is the one on the wire, and each reply repeats its id and question, fits 512 bytes and never refuses."""
+"""A query's name is the one on the wire; a reply repeats its id and question, fits 512 bytes and never refuses."""
 
 import struct
 
