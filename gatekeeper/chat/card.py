@@ -15,7 +15,9 @@ _ROUTINE_HEADERS = re.compile(
 )
 TEST = "test"  # the id in a message from `notify test`
 
+_PATH_CHARACTERS = 300
 _SHOWN_HEADERS = 3
+_BODY_CHARACTERS = 500
 _BODY_LINES = 10
 
 
@@ -111,13 +113,13 @@ def _request(subject: Subject, scale: float) -> tuple[list[str], str | None]:
     if subject.url is None:
         return [], "One connection, whatever it carries."
     headers = notable_headers(subject)
-    lines = [excerpt(target_of(subject.url), int(300 * scale))]
+    lines = [excerpt(target_of(subject.url), int(_PATH_CHARACTERS * scale))]
     lines += [excerpt(f"{name}: {value}", int(80 * scale)) for name, value in headers[:_SHOWN_HEADERS]]
     notes = [f"{counted(len(headers) - _SHOWN_HEADERS, 'more header')}."] if len(headers) > _SHOWN_HEADERS else []
     if subject.body_bytes:
         text = subject.body_preview.replace("\r\n", "\n").removesuffix("\n")
         whole = "\n".join(map(defused, text[:1000].split("\n")))
-        shown = "\n".join(whole[: int(500 * scale)].split("\n")[:_BODY_LINES])
+        shown = "\n".join(whole[: int(_BODY_CHARACTERS * scale)].split("\n")[:_BODY_LINES])
         lines += ["", *shown.split("\n")]
         is_cut = subject.body_cut or len(text) > 1000 or shown != whole
         if subject.body_kind == "push":
