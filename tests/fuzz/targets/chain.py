@@ -1,4 +1,6 @@
-"""A line of the records follows the one before only if not a byte of it has changed."""
+"""A line of the records follows the one before only if it ends with the MAC of all the rest of it."""
+
+import hashlib
 
 from gatekeeper.records import chain
 
@@ -18,7 +20,13 @@ _WRITTEN = [_line(b'"decision":"deny"', 4), _line(b'"decision":"allow","mishaps"
 def check(data):
     link = chain.link_of(data)
     follows = link is not None and chain.follows(_KEY, chain.FIRST, data, link)
-    assert follows == (data in _WRITTEN)
+    assert follows or data not in _WRITTEN
+    if follows:  # the fuzzer can learn a MAC by watching the comparison, so a new line may be a true one
+        writer = data.split(b'"')[5].partition(b"-")[0]
+        key = hashlib.blake2b(writer, key=_KEY, digest_size=32, person=b"gatekeeper-log-1").digest()
+        start, _, rest = data.rpartition(b',"mac":"')
+        assert rest == hashlib.blake2b(chain.FIRST + start, key=key, digest_size=16).hexdigest().encode() + b'"}\n'
+        assert link.seq > int(writer.split(b".")[1], 16)
     # Whatever a sandbox gets into a line, the link is read from its end.
     line = _line(b'"path":"%b"' % data.replace(b"\n", b""), 9)
     link = chain.link_of(line)
