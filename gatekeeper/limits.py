@@ -1,4 +1,4 @@
-"""Fixed bounds on what a peer can grow or stall. docs/limits.md lists them for users."""
+"""Fixed bounds on what a peer can grow or stall. docs/limits.md has a row for each, which a test checks."""
 
 KIB = 1024
 MIB = 1024 * KIB
@@ -29,6 +29,7 @@ JSON_VALUES = 200_000
 JSON_DEPTH = 64
 BATCH_ITEMS = 100
 GRAPHQL_TOKENS = 20_000  # shared by a batch's documents
+GRAPHQL_TOKEN_CHARACTERS = 16  # on average
 GIT_COMMAND_BYTES = 1 * MIB  # about 8,000 refs
 GIT_REF_CHARACTERS = 1024
 MCP_ID_CHARACTERS = 256

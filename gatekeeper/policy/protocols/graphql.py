@@ -54,9 +54,10 @@ def _defined_in(source: str, variables: dict[str, Any], tokens: int) -> list[Ope
     from graphql import GraphQLError  # slow to import, and few policies need it
     from graphql.language import ast, parse
 
+    longest = limits.GRAPHQL_TOKEN_CHARACTERS * tokens
     # Parsers differ on whether these end a comment.
-    if len(source) > 16 * tokens or any(c in source.replace("\r\n", "\n") for c in "\r\0\x85\u2028\u2029"):
-        raise Unreadable(f"the GraphQL document is longer than {16 * tokens} characters, or has an odd line break")
+    if len(source) > longest or any(c in source.replace("\r\n", "\n") for c in "\r\0\x85\u2028\u2029"):
+        raise Unreadable(f"the GraphQL document is longer than {longest} characters, or has an odd line break")
     try:
         definitions = parse(source, no_location=True, max_tokens=tokens).definitions
     except (GraphQLError, RecursionError):
