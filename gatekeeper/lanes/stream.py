@@ -1,8 +1,4 @@
-"""A connection with bounded buffers, timeouts and optional TLS.
-
-TLS is done here, over memory buffers, because asyncio's transport cannot start from a ClientHello that
-has been read already, and closes both directions when the peer closes one.
-"""
+"""A connection with bounded buffers, timeouts and optional TLS."""
 
 import asyncio
 import errno
@@ -13,13 +9,17 @@ import struct
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, cast
+from weakref import WeakKeyDictionary
 
 from gatekeeper import limits
 from gatekeeper.ipc.wire import UpstreamFailed
 from gatekeeper.lanes.fairness import Buffers
 from gatekeeper.lanes.hangup import HangupWatch
+from gatekeeper.lanes.tls import Tls, described
 
 _NO_LINGER = struct.pack("ii", 1, 0)
+_SMALL_BYTES = 16 * limits.KIB  # less than this waits for the end of the loop's turn, to leave with others
+_departures = WeakKeyDictionary[asyncio.AbstractEventLoop, list["Stream"]]()
 _PIECES = 1024  # more than this are joined, since each costs far more than a byte or two
 
 
@@ -55,8 +55,11 @@ class Stream(asyncio.Protocol):
         self._loop = asyncio.get_running_loop()
         self._received: list[bytes] = []
         self._unsent: list[bytes] = []
+        self._unsent_bytes = 0
+        self._departures = _departures.setdefault(self._loop, [])
+        self._departing = False
         self._failure: str | None = None
-        self._tls: ssl.SSLObject | None = None
+        self._tls: Tls | None = None
         self._reading_paused = self._writing_paused = self._closed = False
         self._reader: asyncio.Future[None] | None = None
         self._writer: asyncio.Future[None] | None = None
@@ -88,16 +91,16 @@ class Stream(asyncio.Protocol):
     @property
     def congested(self) -> bool:
         """Whether a writer should `flush` before it writes more."""
-        return self._writing_paused or self._closed or sum(map(len, self._unsent)) >= limits.STREAM_BUFFER_BYTES // 4
+        return self._writing_paused or self._closed or self._unsent_bytes >= limits.STREAM_BUFFER_BYTES // 4
 
     @property
     def backlog(self) -> int:
         """The bytes written that the kernel has not taken yet."""
-        return 0 if self._closed else self._transport.get_write_buffer_size() + sum(map(len, self._unsent))
+        return 0 if self._closed else self._transport.get_write_buffer_size() + self._unsent_bytes
 
     @property
     def protocol(self) -> str | None:
-        return self._tls.selected_alpn_protocol() if self._tls else None
+        return self._tls.protocol if self._tls else None
 
     def when_gone(self, callback: Callable[[], object]) -> None:
         """Have it called once the peer can no longer be answered. Closing its sending side is not that."""
@@ -136,10 +139,12 @@ class Stream(asyncio.Protocol):
                 if self._hangup is not None:
                     self._hangup.stop()
             self._deadline = deadline
-            self._watch_clock()
-            self._reader = self._loop.create_future()
+            silent_at = self._last_active + self.silence
+            if self._timer is None or self._timer_at > (deadline or silent_at) or self._writer or self._closed:
+                self._watch_clock()
+            self._reader = reader = self._loop.create_future()
             try:
-                await self._reader
+                await reader
             finally:
                 self._reader = self._deadline = None
         return True
@@ -148,26 +153,30 @@ class Stream(asyncio.Protocol):
         """Queue bytes for the next `send` or `flush`."""
         if data:
             self._unsent.append(data)
+            self._unsent_bytes += len(data)
 
     def send(self) -> None:
         """Hand over what is queued, without waiting for room."""
         if self._closed:
             raise self.fault(self._failure or "the connection was closed")
-        if not self._unsent:
-            return
-        data = b"".join(self._unsent)
-        self._unsent.clear()
-        if self._tls is not None:
-            try:
-                self._tls.write(data)
-            except ssl.SSLError as error:
-                raise self.fault(_describe(error)) from None
-            data = self._ciphertext_out.read()
-        self._last_active = self._loop.time()
-        self._transport.write(data)
+        if self._unsent:
+            self._transport.write(self._sealed())
+
+    def send_soon(self) -> bool:
+        """Have a little sent at the end of this turn of the loop. False if it takes a `flush` instead."""
+        if self._unsent_bytes >= _SMALL_BYTES or self._writing_paused or self._closed:
+            return False
+        if self._unsent and not self._departing:
+            self._departing = True
+            if not self._departures:
+                self._loop.call_soon(Stream._depart, self._departures)
+            self._departures.append(self)
+        return True
 
     async def flush(self) -> None:
         """Send, and wait while the peer is too far behind."""
+        if self.send_soon():
+            return
         self.send()
         while self._writing_paused:
             if self._writer is None:
@@ -178,20 +187,16 @@ class Stream(asyncio.Protocol):
 
     async def start_tls(self, context: ssl.SSLContext, server_name: str | None = None) -> None:
         """Shake hands: as a client if given a name to verify, else as a server."""
-        self._ciphertext_in, self._ciphertext_out = ssl.MemoryBIO(), ssl.MemoryBIO()
-        tls = context.wrap_bio(self._ciphertext_in, self._ciphertext_out, server_name is None, server_name)
+        tls = Tls(context, server_name)
         deadline = self._loop.time() + limits.HANDSHAKE_SECONDS
         while True:
-            self._ciphertext_in.write(self.take())
             try:
-                tls.do_handshake()
-                break
-            except ssl.SSLWantReadError:
-                pass
+                if tls.shake_hands(self.take()):
+                    break
             except ssl.SSLError as error:
-                raise self.fault(_describe(error)) from None
+                raise self.fault(described(error)) from None
             finally:
-                self._send_ciphertext()
+                self._send_ciphertext(tls.output())
             if not await self.wait(deadline):
                 raise self.fault("the connection was closed during the TLS handshake")
         self._tls = tls
@@ -206,22 +211,17 @@ class Stream(asyncio.Protocol):
             return
         self.send()
         if self._tls is not None:
-            unread = self._ciphertext_in.read()  # `unwrap` would take application data for an error
-            with suppress(ssl.SSLError):
-                self._tls.unwrap()
-            self._ciphertext_in.write(unread)
-            self._send_ciphertext()
+            self._send_ciphertext(self._tls.farewell())
         with suppress(OSError):
             self._transport.write_eof()
 
     def close(self, *, notify: bool = True) -> None:
         """Close once what was sent has left. Without `notify`, TLS ends with no close_notify."""
+        self._send_departing()
         if self._closed:
             return
         if self._tls is not None and notify:
-            with suppress(ssl.SSLError):
-                self._tls.unwrap()
-            self._send_ciphertext()
+            self._send_ciphertext(self._tls.farewell())
         self._closed = True
         self._transport.close()
         self._watch_clock()  # a peer that never reads must not hold the descriptor
@@ -232,6 +232,7 @@ class Stream(asyncio.Protocol):
 
     def abort(self) -> None:
         """Close so that the peer sees an error."""
+        self._send_departing()
         if not self._transport.is_closing():
             reset_on_close(self._transport.get_extra_info("socket"))
         self._closed = True
@@ -249,21 +250,28 @@ class Stream(asyncio.Protocol):
         if self.ended:
             return
         self._last_active = self._loop.time()
-        if self._tls is None:
+        if (tls := self._tls) is not None:
+            data = tls.decrypt(data)
+            if tls.ended:
+                self._failure, self.ended = tls.failure or self._failure, True
+        if data:
             self._received.append(data)
             self.buffered += len(data)
-        else:
-            self._decrypt(self._tls, data)
         if len(self._received) > _PIECES:
             self._received[:] = [b"".join(self._received)]
+        if self.buffered > limits.UNCOUNTED_BYTES:
+            self._hold_back()
+        if self._reader is not None and not self._reader.done():
+            self._reader.set_result(None)
+
+    def _hold_back(self) -> None:
         if self.buffered >= limits.STREAM_BUFFER_BYTES and not self._reading_paused and not self._closed:
             self._reading_paused = True
             self._transport.pause_reading()
             if self._hangup is not None:
                 self._hangup.start()
-        if self._reader is None and self.buffered > limits.UNCOUNTED_BYTES:
+        if self._reader is None:
             self._count()
-        self._wake_reader()
 
     def eof_received(self) -> bool:
         # uvloop 0.21 reports an end, not an error, when a reset arrives together with the last bytes.
@@ -308,6 +316,44 @@ class Stream(asyncio.Protocol):
             self._writer.set_result(None)
             self._writer = None
 
+    @staticmethod
+    def _depart(streams: list["Stream"]) -> None:
+        """All are encrypted, and then all written. One kind of work at a time keeps its code in the CPU's cache."""
+        sealed = []
+        for stream in streams:
+            stream._departing = False
+            if stream._unsent and not stream._closed:
+                try:
+                    sealed.append((stream, stream._sealed()))
+                except stream.fault as error:
+                    stream._break(str(error))
+        streams.clear()
+        for stream, data in sealed:
+            try:
+                stream._transport.write(data)
+            except RuntimeError:  # uvloop's word for a transport that has failed, or whose sending side is shut
+                stream._break("the connection was closed")
+
+    def _send_departing(self) -> None:
+        if self._departing:
+            with suppress(self.fault, RuntimeError):
+                self.send()
+
+    def _break(self, reason: str) -> None:
+        if not self.ended:
+            self._failure, self.ended = reason, True
+        self.abort()
+
+    def _sealed(self) -> bytes:
+        data = b"".join(self._unsent)
+        self._unsent.clear()
+        self._unsent_bytes = 0
+        self._last_active = self._loop.time()
+        try:
+            return data if self._tls is None else self._tls.encrypt(data)
+        except ssl.SSLError as error:
+            raise self.fault(described(error)) from None
+
     def _count(self) -> None:
         """Tell the sandbox's account what waits here, in both directions."""
         if self._buffers is None:
@@ -337,28 +383,10 @@ class Stream(asyncio.Protocol):
                     break
                 self.data_received(data)
 
-    def _decrypt(self, tls: ssl.SSLObject, data: bytes) -> None:
-        ciphertext = self._ciphertext_in
-        ciphertext.write(data)
-        try:
-            while ciphertext.pending:
-                plaintext = tls.read(1 << 14)  # one whole record
-                if not plaintext:
-                    self.ended = True
-                    break
-                self._received.append(plaintext)
-                self.buffered += len(plaintext)
-        except ssl.SSLWantReadError:
-            pass
-        except ssl.SSLZeroReturnError:
-            self.ended = True
-        except ssl.SSLError as error:
-            self._failure, self.ended = _describe(error), True
-
-    def _send_ciphertext(self) -> None:
-        if self._ciphertext_out.pending and not self._closed:
+    def _send_ciphertext(self, data: bytes) -> None:
+        if data and not self._closed:
             with suppress(RuntimeError):  # the sending side has been shut already
-                self._transport.write(self._ciphertext_out.read())
+                self._transport.write(data)
 
     def _wake_reader(self) -> None:
         if self._reader is not None and not self._reader.done():
@@ -393,9 +421,3 @@ class Stream(asyncio.Protocol):
         else:
             self._failure, self.ended = "it stopped reading", True
             self.abort()
-
-
-def _describe(error: ssl.SSLError) -> str:
-    if isinstance(error, ssl.SSLCertVerificationError):
-        return f"the server's certificate was not accepted: {error.verify_message}"
-    return f"TLS failed: {(getattr(error, 'reason', None) or 'unknown error').lower().replace('_', ' ')}"

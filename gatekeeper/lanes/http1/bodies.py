@@ -2,7 +2,10 @@
 
 from collections.abc import Callable
 
+from msgspec import Struct
+
 from gatekeeper import limits
+from gatekeeper.lanes.exchange import NO_TRAILERS
 from gatekeeper.lanes.http1.chunks import ChunkDecoder
 from gatekeeper.lanes.http1.heads import HEAD_END, BadMessage, field_lines
 from gatekeeper.lanes.stream import Stream
@@ -32,9 +35,9 @@ async def read_head(
 class _StreamBody:
     sized = False
     done = False
+    trailers = NO_TRAILERS
 
     def __init__(self, stream: Stream) -> None:
-        self.trailers: Headers = []
         self._stream = stream
 
     async def wait(self) -> None:
@@ -46,7 +49,7 @@ class SizedBody(_StreamBody):
     sized = True
 
     def __init__(self, stream: Stream, length: int) -> None:
-        super().__init__(stream)
+        self._stream = stream
         self._remaining = length
         self.done = not length
 
@@ -94,16 +97,16 @@ class UntilClose(_StreamBody):
         self.done = not await self._stream.wait()
 
 
-class PlainSink:
-    def __init__(self, stream: Stream) -> None:
-        self.ended = False
-        self._stream = stream
+class PlainSink(Struct):
+    _stream: Stream
+    ended: bool = False
 
     def write(self, data: bytes) -> None:
         self._stream.write(data)
 
-    def end(self, trailers: Headers) -> None:
+    def end(self, trailers: Headers) -> bool:
         self.ended = True
+        return self._stream.send_soon()
 
     async def flush(self) -> None:
         await self._stream.flush()
@@ -114,9 +117,9 @@ class ChunkedSink(PlainSink):
         if data:
             self._stream.write(b"%x\r\n%b\r\n" % (len(data), data))
 
-    def end(self, trailers: Headers) -> None:
-        self.ended = True
+    def end(self, trailers: Headers) -> bool:
         self._stream.write(b"0\r\n%b\r\n" % field_lines(trailers))
+        return super().end(trailers)
 
 
 class NoBodySink(PlainSink):
@@ -129,5 +132,6 @@ class NoBodySink(PlainSink):
 class SwitchedSink(PlainSink):
     """One direction of a WebSocket."""
 
-    def end(self, trailers: Headers) -> None:
+    def end(self, trailers: Headers) -> bool:
         self._stream.finish_writing()
+        return False

@@ -1,12 +1,13 @@
 """Request and response heads, to and from bytes (RFC 9112). No I/O."""
 
 import re
-from typing import NamedTuple
 
 import httptools
+from msgspec import Struct
 
 from gatekeeper import limits
 from gatekeeper.lanes.exchange import RequestHead, Response
+from gatekeeper.lanes.exchange import field_lines as field_lines
 from gatekeeper.policy import grants
 from gatekeeper.policy.model import Headers, Request
 
@@ -20,7 +21,7 @@ _STATUS_LINE = re.compile(rb"HTTP/1\.([01]) ([1-9][0-9]{2})(?: ([\t\x20-\x7e\x80
 _LINE_END = re.compile(rb"\r?\n")
 _FOLD = re.compile(rb"\r\n[ \t]+")
 
-_HOP_BY_HOP = frozenset(
+HOP_BY_HOP = frozenset(
     {
         b"connection",
         b"keep-alive",
@@ -33,7 +34,7 @@ _HOP_BY_HOP = frozenset(
 )
 # Some servers read '_' in a name as '-'.
 _LOOKALIKES = frozenset({b"content_length", b"transfer_encoding"})
-_NOT_FORWARDED = _HOP_BY_HOP | _LOOKALIKES | {b"host", b"expect", b"proxy-authorization", grants.HEADER}
+NOT_FORWARDED = HOP_BY_HOP | _LOOKALIKES | {b"host", b"expect", b"proxy-authorization", grants.HEADER}
 _OPTIONAL_UPGRADES = (b"h2c", b"tls/")  # clients that offer these carry on without them
 
 
@@ -41,7 +42,7 @@ class BadMessage(ValueError):
     """The head is malformed, or its framing is ambiguous."""
 
 
-class Framing(NamedTuple):
+class Framing(Struct, frozen=True, gc=False):
     length: int | None  # from Content-Length
     chunked: bool
     keep_alive: bool
@@ -78,7 +79,7 @@ def parse_request(data: bytes, *, host_required: bool = True) -> tuple[RequestHe
     if line is None:
         raise BadMessage("it does not begin with an HTTP/1.1 request line")
     http10 = line[3] == b"0"
-    headers, own, length = _sort_fields(parse_fields(data[line.end() :]), _NOT_FORWARDED)
+    headers, own, length = _sort_fields(parse_fields(data[line.end() :]), NOT_FORWARDED)
     hosts = own.pop(b"host", ())
     if len(hosts) > 1 or (host_required and not hosts and not http10):
         raise BadMessage("it must have exactly one Host header")
@@ -111,11 +112,12 @@ def parse_response(data: bytes) -> tuple[Response, Framing]:
         fields = parse_fields(block)
     except BadMessage:
         fields = parse_fields(_tidy(block))
-    headers, own, length = _sort_fields(fields, _HOP_BY_HOP)
-    response = Response(int(line[2]), line[3] or b"", headers)
-    if response.status == 101 and _tokens(own, b"upgrade") != [b"websocket"]:
+    headers, own, length = _sort_fields(fields, HOP_BY_HOP)
+    status = int(line[2])
+    if status == 101 and _tokens(own, b"upgrade") != [b"websocket"]:
         raise BadMessage("it switches to a protocol other than WebSocket")
-    return response, _framing(headers, own, length, http10=line[1] == b"0")
+    framing = _framing(headers, own, length, http10=line[1] == b"0")
+    return Response.of(status, line[3] or b"", headers), framing
 
 
 def request_bytes(request: Request, extra: bytes, *, whole_url: bool = False) -> bytes:
@@ -125,16 +127,7 @@ def request_bytes(request: Request, extra: bytes, *, whole_url: bool = False) ->
 
 
 def response_bytes(response: Response, extra: bytes = b"") -> bytes:
-    return b"HTTP/1.1 %d %b\r\n%b%b\r\n" % (
-        response.status,
-        response.reason,
-        field_lines(response.headers),
-        extra,
-    )
-
-
-def field_lines(headers: Headers) -> bytes:
-    return b"".join([b"%b: %b\r\n" % header for header in headers])
+    return b"HTTP/1.1 %d %b\r\n%b%b\r\n" % (response.status, response.reason, response.lines, extra)
 
 
 def _sort_fields(fields: Headers, kept_back: frozenset[bytes]) -> tuple[Headers, dict[bytes, list[bytes]], int | None]:
