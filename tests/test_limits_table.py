@@ -2,6 +2,7 @@
 
 import importlib
 import re
+from ipaddress import ip_network
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,7 @@ def defaults(kind, prefix=""):
 
 
 DEFAULTS = dict(defaults(inspect.type_info(schema.Config)))
+DEFAULTS["dns.pool"] = ip_network(schema.Dns().pool).num_addresses - 2
 
 
 def names(cell):

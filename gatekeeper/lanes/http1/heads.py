@@ -94,7 +94,8 @@ def parse_request(data: bytes, *, host_required: bool = True) -> tuple[RequestHe
     if not _LOOKALIKES.isdisjoint(own) or (framing.chunked and http10):
         raise BadMessage("its framing is ambiguous")
     head.expects_continue = b"100-continue" in _tokens(own, b"expect") and not http10
-    head.grants = tuple(value.decode("latin-1")[:256] for value in own.get(grants.HEADER, ())[:16])
+    given = own.get(grants.HEADER, [])[: limits.GRANT_HEADERS]
+    head.grants = tuple(value[: limits.GRANT_CHARACTERS].decode("latin-1") for value in given)
     upgrades = [name for name in _tokens(own, b"upgrade") if not name.startswith(_OPTIONAL_UPGRADES)]
     if upgrades and b"upgrade" in _tokens(own, b"connection") and not http10:
         head.upgrade = b",".join(upgrades).decode("latin-1")
