@@ -15,7 +15,7 @@ from tests.fuzz import targets
 STREAMS = "streams"
 _STREAMS_WEIGHT = 5  # times a parser's share of the time
 _LONGEST_INPUT = 4096
-_LIMITS = [f"-max_len={_LONGEST_INPUT}", "-timeout=30", "-rss_limit_mb=1024"]
+_LIMITS = [f"-max_len={_LONGEST_INPUT}", "-len_control=100", "-timeout=30", "-rss_limit_mb=1024"]
 
 
 def main():
@@ -60,15 +60,17 @@ def _fuzz(name, seconds, seed, folder):
         (corpus / hashlib.sha1(data).hexdigest()).write_bytes(data)
     # libFuzzer leaves without running Python's clean-up, so the worker's temporary files go in here.
     with tempfile.TemporaryDirectory() as scratch, log.open("w") as output:
-        words = Path(scratch, "words")
+        words, tally = Path(scratch, "words"), Path(scratch, "tally")
+        tally.write_bytes(bytes(8))
         words.write_text("".join(map(_dictionary_line, target.WORDS)))
         arguments = [corpus, f"-dict={words}", f"-max_total_time={seconds}", f"-seed={seed}", *_LIMITS]
         arguments.append(f"-artifact_prefix={folder / 'findings' / name}-")
-        command = [sys.executable, "-m", "tests.fuzz.worker", name, *arguments]
+        command = [sys.executable, "-m", "tests.fuzz.worker", name, tally, *arguments]
         status = subprocess.run(command, stdout=output, stderr=output, env=os.environ | {"TMPDIR": scratch}).returncode
+        reached = int.from_bytes(tally.read_bytes(), sys.byteorder)
     text = log.read_text(errors="replace")
-    if status == 0 and (done := re.search(r"#(\d+)\s+DONE\s+cov: (\d+)", text)):
-        print(f"{name:<16}{int(done[1]):>11,} inputs in {seconds} s, {done[2]} edges", flush=True)
+    if status == 0 and (done := re.search(r"#(\d+)\s+DONE", text)):
+        print(f"{name:<16}{int(done[1]):>11,} inputs in {seconds} s, {reached:>9,} reached the oracle", flush=True)
         return True
     print(f"{name} FAILED. The end of {log}:", *text.splitlines()[-25:], sep="\n    ")
     if saved := re.search(r"Test unit written to (\S+)", text):

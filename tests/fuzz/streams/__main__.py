@@ -29,19 +29,21 @@ def main():
         number, deadline = options.round, time.monotonic() + options.seconds
         while not (problems := running.run(streams := round_of(options.seed, number))) and time.monotonic() < deadline:
             number += 1
-    for what, count in sorted(running.ledger.tally.items()):
-        print(f"{count:>9,} {what}")
-    if not problems:
-        return 0
-    report = "\n".join(problems)
+        for what, count in sorted(running.ledger.tally.items()):
+            print(f"{count:>9,} {what}")
+        if problems:
+            _save("\n".join(problems), streams, number, options)
+    return 1 if problems else 0
+
+
+def _save(report, streams, number, options):
     options.findings.mkdir(parents=True, exist_ok=True)
     (options.findings / f"streams-s{options.seed}.txt").write_text(report + "\n")
     for stream in streams:
         if re.search(rf"{stream.name}(?!\d)", report):
             (options.findings / f"streams-{stream.name}").write_bytes(stream.data)
     print(f"{report}\nSaved in {options.findings}. To send that round again:")
-    print(f"  python -m tests.fuzz.streams --seconds 0 --seed {options.seed} --round {number}")
-    return 1
+    print(f"  python -m tests.fuzz.streams --seconds 0 --seed {options.seed} --round {number}", flush=True)
 
 
 sys.exit(main())

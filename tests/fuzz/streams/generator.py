@@ -129,8 +129,10 @@ class _Writer:
         else:
             framing, wire = self._framed(body, may_chunk=version == "1.1")
             self.may_close |= body is not None and self.fate != "delivered"
-        headers += [f"{dice.choice(['Host', 'host', 'HOST'])}: {host}", *framing]
+        headers += framing
         dice.shuffle(headers)
+        place = dice.choice([0, 0, dice.randint(0, len(headers))])  # clients put it first
+        headers.insert(place, f"{dice.choice(['Host', 'host', 'HOST'])}: {host}")
         head = "\r\n".join([f"{method} {target} HTTP/{version}", *headers, "", ""]).encode("latin-1")
         return Part(dice.choice([b""] * 15 + [b"\r\n"]) + head + wire, self.tag.encode(), self.fate, self.may_close)
 
@@ -155,7 +157,7 @@ class _Writer:
             return [], b""
         expect = ["Expect: 100-continue"] * (dice.random() < 0.1)
         if not may_chunk or dice.random() < 0.5:
-            form = dice.choice(["Content-Length: %d", "content-length:%d", "CONTENT-LENGTH: \t%05d "])
+            form = dice.choice(["Content-Length: %d"] * 3 + ["content-length:%d", "CONTENT-LENGTH: \t%05d "])
             return [form % len(body), *expect], body
         form = dice.choice(["Transfer-Encoding: chunked", "transfer-encoding:Chunked", "Transfer-Encoding: \tCHUNKED"])
         return [form, *expect], self._chunks(body)

@@ -3,6 +3,7 @@
 import base64
 import html
 import json
+import zlib
 from urllib.parse import quote, quote_plus
 
 import markupsafe
@@ -23,6 +24,8 @@ _ENCODERS = [
     lambda text: msgspec.json.encode(text)[1:-1].decode(),
     lambda text: yarl.URL.build(query={"k": text}).raw_query_string[2:],
 ]
+_OF_THE_WHOLE = [base64.b64encode, base64.urlsafe_b64encode]
+_CHOICES = [*_ENCODERS, *_OF_THE_WHOLE, None]  # one for each input
 
 
 def check(data):
@@ -30,16 +33,17 @@ def check(data):
     text = secret.decode(errors="ignore").strip("*")[:64]  # a mask beside a star could remake the secret by chance
     if len(secret := text.encode()) < 8 or not text.isprintable():
         return False
-    known = spellings(secret)
-    for encode in _ENCODERS:
+    known, encode = spellings(secret), _CHOICES[zlib.crc32(data) % len(_CHOICES)]
+    if encode in _ENCODERS:
         spelt = encode(text).encode()
         for passed in _scrubbed(known, before + spelt + after):
             assert not passed.startswith(spelt, len(before)), spelt
-    for encode in (base64.b64encode, base64.urlsafe_b64encode):
+    elif encode in _OF_THE_WHOLE:
+        own = slice(len(before) * 4 // 3, (len(before) + len(secret)) * 4 // 3 + 1)
         for passed in _scrubbed(known, encoded := encode(before + secret + after)):
-            own = slice(len(before) * 4 // 3, (len(before) + len(secret)) * 4 // 3 + 1)
             assert passed[own] != encoded[own]
-    _scrubbed(known, before + after)
+    else:
+        _scrubbed(known, before + after)
     return True
 
 
@@ -70,6 +74,6 @@ def _places(part, data):
 
 
 def seeds():
-    for secret in ("canary-5d41402abc4b", "aaaaaaaaab", "pässwörd mit ~ und %41", "short"):
+    for secret in ("canary-5d41402abc4b", "aaaaaaaaab", "pässwörd mit ~ und %41", "a/b+c=\"d'<&>", "short"):
         for before in ("", "x", '{"echo": "' + secret[:5]):
             yield joined(secret, before, secret[3:] + '"}')
