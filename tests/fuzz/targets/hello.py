@@ -76,7 +76,7 @@ def _message(extensions):
 
 def seeds():
     for version in (ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3):
-        for name in ("a.test", None):
+        for name in ("a.test", "B.test.", None):
             context, sent = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), ssl.MemoryBIO()
             context.check_hostname, context.maximum_version = False, version
             context.set_alpn_protocols(["h2", "http/1.1"])

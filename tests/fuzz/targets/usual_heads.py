@@ -22,6 +22,7 @@ WORDS += [
     "\t",
     "\r\n ",
 ]
+WORDS += [b"\r\n%b: x" % name for name in sorted(heads.NOT_FORWARDED)]
 
 
 def check(data):
