@@ -18,9 +18,10 @@ def summary_lines(summary: dict[str, Any]) -> Iterator[str]:
     yield f"ended   {summary['ended']}{status}" if summary["ended"] else "no end is recorded"
     yield "reached:" if summary["reached"] else "reached nothing"
     for entry in summary["reached"]:
-        amounts = (
-            f"{counted(entry['crossings'], 'crossing')}, {entry['bytes_sent']} bytes out, {entry['bytes_received']} in"
+        crossings = counted(entry["crossings"], "crossing") + (
+            f" ({entry['failed']} failed)" if entry["failed"] else ""
         )
+        amounts = f"{crossings}, {entry['bytes_sent']} bytes out, {entry['bytes_received']} in"
         notes = [
             f", {words} {', '.join(map(str, entry[key]))}"
             for words, key in (("with", "credentials"), ("approved by", "approvers"))
@@ -64,6 +65,8 @@ def _event(record: dict[str, Any]) -> str:
             return f"{shlex.join(map(str, command))} (for {record.get('principal')})"
         case {"kind": "end", "exit_status": status}:
             return "released" if status is None else f"exit status {status}"
+        case {"kind": "reload", "state": state, "by": by, "policy": policy}:
+            return f"{state}, at the request of {by}; the policy is {policy}"
         case {"kind": "approval", "approval": approval, "state": state, "approver": approver}:
             what = f"may not be decided by {approver}" if state == "refused" else f"{state} by {approver}"
             scope = " for the whole host" if record.get("standing") else ""

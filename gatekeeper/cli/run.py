@@ -1,20 +1,19 @@
+import os
 import pwd
-import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
-from msgspec.structs import replace
 
-from gatekeeper.cli.options import checked, config_option, labels_of, state_option
+from gatekeeper import imports
+from gatekeeper.cli.options import cgroup_parent_option, checked, config_option, label_option, labels_of, state_option
 from gatekeeper.config import sandbox_schema, values
 from gatekeeper.errors import GatekeeperError, UsageError
 from gatekeeper.ipc.client import NoDaemon
 from gatekeeper.launcher import bubblewrap
 from gatekeeper.launcher import run as launcher
-from gatekeeper.launcher.private import private_daemon
 from gatekeeper.launcher.report import Report
 from gatekeeper.launcher.request import Request
 from gatekeeper.launcher.spec import Account
@@ -47,18 +46,12 @@ class RunFailed(GatekeeperError):
 @click.option("--home", metavar="DIR", help="Keep its home in this folder.")
 @click.option("--force-mount", multiple=True, metavar="PATH", help="Accept sockets and credentials at or in this path.")
 @click.option("--env", multiple=True, metavar="K[=V]", help="Set a variable, or pass on the caller's.")
-@click.option("--label", multiple=True, metavar="K=V", help="Label the sandbox, for rules and records.")
+@label_option
 @click.option("--principal", metavar="NAME", help="On whose behalf it runs. Default: the user, also under sudo.")
 @click.option("--memory", metavar="SIZE", help="Limit its memory, as in 512M.")
 @click.option("--pids", metavar="N", help="Limit its processes and threads.")
 @click.option("--cpus", metavar="N", help="Limit its CPU time, as in 0.5 or 2.")
-@click.option(
-    "--cgroup-parent",
-    metavar="DIR",
-    envvar="GATEKEEPER_CGROUP_PARENT",
-    type=click.Path(exists=True, file_okay=False),
-    help="A cgroup v2 folder, delegated to you, in which to apply the limits.",
-)
+@cgroup_parent_option
 @click.option("--timeout", metavar="TIME", help="End the command after this long, as in 10m; exit 124.")
 @click.option(
     "--info-fd", metavar="N", type=click.IntRange(3, 2**31 - 1), help="Write its id there, as a line of JSON."
@@ -73,10 +66,11 @@ def run(info_fd: int | None, **given: Any) -> None:
     """
     report = Report(info_fd)
     try:
-        _run(report, **given)
+        status = _run(report, **given)
     except GatekeeperError as error:
         report.failed(str(error))
         raise
+    os._exit(status)  # all is released and nothing is buffered, so the caller need not wait for Python to tidy up
 
 
 def _run(
@@ -90,27 +84,26 @@ def _run(
     state: StateDir,
     command: tuple[str, ...],
     **settings: Any,
-) -> None:
+) -> int:
     request = Request(command, Account.of_caller(), _sandbox_flags(**settings))
     request.check()
     config = None
     if config_file or allow or preset or secret or private or host_port:
-        from gatekeeper.config import flags, load, schema  # a joined run need not wait for this import
+        with imports.lasting():  # a joined run need not wait for this
+            from gatekeeper.config import flags
 
-        config = load.load(config_file) if config_file else schema.Config()
-        workspace = request.flags.workspace or config.sandbox.workspace
-        found = flags.registries(preset, Path(workspace) if workspace else None)
-        config = flags.with_flags(config, allow, private, host_port, secret, preset, found)
-        mirrors = [f"{name}={value}" for each in found.values() for name, value in each.variables.items()]
-        config = replace(config, sandbox=replace(config.sandbox, env=(*mirrors, *config.sandbox.env)))
+            base = flags.base(config_file)
+        config = flags.with_flags(base, allow, private, host_port, secret, preset, request.flags.workspace)
     try:
         bubblewrap.check_requirements()
         if config is None:
             state = state.joined()
             _refuse_an_ordinary_users_daemon(state)
-            sys.exit(launcher.run(request, state.serve_socket, state, report))
+            return launcher.run(request, state.serve_socket, state, report)
+        from gatekeeper.launcher.private import private_daemon
+
         with private_daemon(config, config_file, state) as socket:
-            sys.exit(launcher.run(request, socket, state, report))
+            return launcher.run(request, socket, state, report)
     except UsageError:
         raise
     except NoDaemon:
@@ -121,7 +114,7 @@ def _run(
     except (GatekeeperError, OSError) as error:
         raise RunFailed(str(error)) from None
     except KeyboardInterrupt:
-        sys.exit(130)
+        return 130
 
 
 def _refuse_an_ordinary_users_daemon(state: StateDir) -> None:

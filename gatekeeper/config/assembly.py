@@ -14,7 +14,8 @@ from msgspec.structs import replace
 
 from gatekeeper.config import presets, schema
 from gatekeeper.config.files import Located, read_nodes, report, typed
-from gatekeeper.config.reader import KeyPath, Reader, describe
+from gatekeeper.config.findings import KeyPath, describe
+from gatekeeper.config.reader import Reader
 
 TEST_SUFFIXES = (".test.yaml", ".test.yml")
 
@@ -59,9 +60,6 @@ class Assembly:
         if place.key[0] == "presets":
             return place.located(f"rule '{self.config.rules[int(key[1])].name}': {describe(key[2:])}{cause}")
         return place.located(cause, key[2:])
-
-    def is_from_preset(self, index: int) -> bool:
-        return self._places["rules", index].key[0] == "presets"
 
     def _add(self, path: Path, within: tuple[Path, ...], root: yaml.Node | None = None) -> schema.Config:
         self.files.append(path)

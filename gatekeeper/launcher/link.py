@@ -4,19 +4,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from gatekeeper.errors import GatekeeperError
-from gatekeeper.ipc import messages
 from gatekeeper.ipc.client import Client
+from gatekeeper.ipc.command_messages import GetStatus, Status
+from gatekeeper.ipc.launch_messages import Attach, Attached, Claims, Denial, Detach, Prepare, Provisions, Watch
 from gatekeeper.ipc.wire import CallFailed, Done, Packet
 from gatekeeper.launcher.bounds import Bounds
 from gatekeeper.launcher.contents import Contents
-from gatekeeper.launcher.launch import Launch
+from gatekeeper.launcher.launch import Launch, as_utf8, recorded_command, recorded_paths
 from gatekeeper.launcher.notices import Notices, tell
 from gatekeeper.linux.files import Descriptor
-from gatekeeper.text import clipped
-
-_COMMAND_WORDS = 64
-_WORD_CHARACTERS = 512
-_FORCED_PATHS = 32
 
 
 class Link:
@@ -30,34 +26,28 @@ class Link:
     def fileno(self) -> int:
         return self._client.fileno()
 
-    def prepare(self, claims: messages.Claims) -> messages.Provisions:
-        provisions = self._client.call(messages.Prepare(claims), messages.Provisions)
+    def prepare(self, claims: Claims) -> Provisions:
+        provisions = self._client.call(Prepare(claims), Provisions)
         self._authority = provisions.authority
         return provisions
 
     def attach(self, contents: Contents, bounds: Bounds, namespace: Descriptor, process: Descriptor) -> str:
         """Gives the sandbox's id."""
         spec = contents.spec
-        command = [clipped(_valid(word), _WORD_CHARACTERS) for word in spec.command[:_COMMAND_WORDS]]
-        if len(spec.command) > _COMMAND_WORDS:
-            command.append(f"[{len(spec.command) - _COMMAND_WORDS} more arguments]")
-        forced = [clipped(_valid(str(path)), _WORD_CHARACTERS) for path in contents.forced[:_FORCED_PATHS]]
-        if len(contents.forced) > _FORCED_PATHS:
-            forced.append(f"[{len(contents.forced) - _FORCED_PATHS} more]")
         launch = Launch(
-            command=command,
-            mounts=[_valid(str(mount)) for mount in spec.mounts],
-            copies=[_valid(f"{copy.source}:{copy.target}") for copy in spec.copies],
+            command=recorded_command(spec.command),
+            mounts=[as_utf8(str(mount)) for mount in spec.mounts],
+            copies=[as_utf8(f"{copy.source}:{copy.target}") for copy in spec.copies],
             review=spec.review,
             exceptions=contents.exceptions(),
-            forced=forced,
+            forced=recorded_paths(contents.forced),
             limits=bounds.enforced,
             unenforced=bounds.unenforced,
             published=spec.published,
         )
-        request = messages.Attach(spec.claims, namespace, process, launch, self._authority)
-        self._sandbox = self._client.call(request, messages.Attached).sandbox
-        self._client.call(messages.Watch(self._sandbox), Done)
+        request = Attach(spec.claims, namespace, process, launch, self._authority)
+        self._sandbox = self._client.call(request, Attached).sandbox
+        self._client.call(Watch(self._sandbox), Done)
         return self._sandbox
 
     def receive(self) -> None:
@@ -72,15 +62,15 @@ class Link:
             self.reconnect()
         if self._sandbox is not None and not self.lost:
             with suppress(CallFailed):  # the daemon releases a sandbox whose processes are gone anyway
-                self._client.call(messages.Detach(self._sandbox, exit_status), Done)
+                self._client.call(Detach(self._sandbox, exit_status), Done)
         self._client.close()
 
     def reconnect(self) -> None:
         self._client.close()
         try:
             self._client = Client(self._socket, self._on_notice)
-            self._client.call(messages.GetStatus(), messages.Status)  # returns once control knows the sandboxes
-            self._client.call(messages.Watch(self._sandbox or ""), Done)
+            self._client.call(GetStatus(), Status)  # returns once control knows the sandboxes
+            self._client.call(Watch(self._sandbox or ""), Done)
         except GatekeeperError:
             if not self.lost:
                 tell("the daemon has gone, so the sandbox has no network")
@@ -91,9 +81,4 @@ class Link:
             self.lost = False
 
     def _on_notice(self, packet: Packet) -> None:
-        self._notices.add(packet.open(messages.Denial))
-
-
-def _valid(text: str) -> str:
-    """An argument need not be UTF-8, but a record must be."""
-    return text.encode(errors="backslashreplace").decode()
+        self._notices.add(packet.open(Denial))
