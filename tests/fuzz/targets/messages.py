@@ -1,18 +1,23 @@
 """Over a real socket, a packet is refused or is a message that survives being sent on; and no descriptor leaks."""
 
+import importlib
 import operator
 import os
+import pkgutil
 import socket
 from functools import reduce
 
 import msgspec
 from msgspec import inspect
 
-from gatekeeper.ipc import messages, wire
+from gatekeeper import ipc
+from gatekeeper.ipc import wire
 from gatekeeper.linux.files import Descriptor, sealed_file
 from tests.fuzz.inputs import attempt
 
-_TYPES = [kind for kind in wire.Message.__subclasses__() if kind.__module__ in (messages.__name__, wire.__name__)]
+_MODULES = [importlib.import_module(f"{ipc.__name__}.{module.name}") for module in pkgutil.iter_modules(ipc.__path__)]
+_TYPES = [kind for kind in wire.Message.__subclasses__() if kind.__module__ in [each.__name__ for each in _MODULES]]
+_TYPES.sort(key=operator.attrgetter("__name__"))
 _ANY = reduce(operator.or_, _TYPES)
 _FILES = [sealed_file(b"%d" % number) for number in range(8)]
 WORDS = [b"\xc0", b"\xc3", b"\xcf" + b"\xff" * 8, b"\xdd\x7f\xff\xff\xff", b"\xcb\x7f\xf8" + bytes(6), b"\x91" * 64]
@@ -78,7 +83,7 @@ def _example(kind, positions, depth=0):
         case inspect.CollectionType():
             return [inner(kind.item_type)]
         case inspect.DictType():
-            return {"key": inner(kind.value_type)}
+            return {inner(kind.key_type): inner(kind.value_type)}
         case inspect.IntType() | inspect.FloatType():
             return kind.ge or 1
     return {inspect.StrType: "a.test", inspect.BytesType: b"x", inspect.BoolType: True}.get(type(kind))
