@@ -23,7 +23,7 @@ def check(data):
             for piece in pieces:
                 passed += frames.feed(piece, last=False)
         except UpstreamFailed:
-            assert not is_valid or _ends_in_a_frame(data)
+            assert _rewritten(data) != data, "well-formed frames were refused"
             continue
         received, _ = _messages(passed)
         assert not any(SECRET in payload for _, payload in received)
@@ -47,10 +47,11 @@ def _messages(data):
     return messages, client.parser_exc is None and client.close_rcvd is None
 
 
-def _ends_in_a_frame(data):
-    """The library looks at a frame's flags only once it has all of it."""
-    ping = Frame(Opcode.PING, b"is it over?").serialize(mask=False)
-    return _messages(data + ping)[0][-1:] != [(Opcode.PING, b"is it over?")]
+def _rewritten(data):
+    """The library forgives a length in a longer form than RFC 6455 allows, and a bad frame that is unfinished."""
+    client = Protocol(Side.CLIENT, max_size=None, logger=_QUIET)
+    client.receive_data(data)
+    return b"".join(frame.serialize(mask=False) for frame in client.events_received())
 
 
 def seeds():
@@ -62,4 +63,4 @@ def seeds():
     ]
     for frames in conversations:
         yield b"".join(Frame(*frame).serialize(mask=False) for frame in frames)
-    yield b"\xc1\x01x"
+    yield from (b"\xc1\x01x", b"\x89\x7e\0\0")
