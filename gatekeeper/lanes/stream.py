@@ -80,6 +80,11 @@ class Stream(asyncio.Protocol):
         await asyncio.get_running_loop().connect_accepted_socket(lambda: stream, sock)
         return stream
 
+    @staticmethod
+    def send_all_due() -> None:
+        """Send now what every stream would send at the end of this turn of the loop."""
+        Stream._depart(_departures.get(asyncio.get_running_loop(), []))
+
     @property
     def idle(self) -> bool:
         """Open, with nothing waiting to be read."""
@@ -414,6 +419,8 @@ class Stream(asyncio.Protocol):
         if self._reader is None and self._writer is None and not self._closed:
             return
         now = self._loop.time()
+        if self._departing:  # the peer cannot be late with an answer to what has yet to leave
+            self._last_active = now
         stalled = self._writer is not None and now >= self._last_active + self.silence
         if now < self._due():
             self._watch_clock()
