@@ -37,7 +37,7 @@ class BrokeredSandbox:
         self._lanes = Tasks()
 
     def open_lane(self, sock: socket.socket, origin: Origin, *, http2: bool) -> None:
-        if len(self._lanes) >= 2 * limits.CONNECTIONS:
+        if len(self._lanes) >= 2 * max(limits.CONNECTIONS, self.judge.policy.config.limits.connections):
             sock.close()
             raise GatekeeperError("the sandbox has too many brokered requests in progress")
         self._lanes.start(self._serve(sock, origin, http2=http2))

@@ -19,7 +19,8 @@ class FrameScrubber:
         self._opcode = 0  # for the next fragment written
 
     def feed(self, data: bytes, *, last: bool) -> bytes:
-        view, written = memoryview(self._unread + data), []
+        """Fragments that arrive together are scrubbed as one, so that many tiny ones cost little."""
+        view, written, gathered = memoryview(self._unread + data), [], bytearray()
         while True:
             if self._remaining is None:
                 header = _header(view)
@@ -29,23 +30,30 @@ class FrameScrubber:
                 if view[0] & _CONTROL:
                     if len(view) < size + length:
                         break
+                    written.append(self._fragment(gathered, ends_message=False))
                     written.append(_frame(view[0], self._scrubber.whole(bytes(view[size : size + length]))))
                     view = view[size + length :]
                     continue
                 self._opcode = view[0] & 0x0F or self._opcode
                 self._final, self._remaining, view = bool(view[0] & _FINAL), length, view[size:]
-            payload, view = bytes(view[: self._remaining]), view[self._remaining :]
+            payload, view = view[: self._remaining], view[self._remaining :]
             self._remaining -= len(payload)
-            ends_message = self._final and not self._remaining
-            payload = self._scrubber.feed(payload, last=ends_message)
-            if payload or ends_message:
-                written.append(_frame(self._opcode | (_FINAL if ends_message else 0), payload))
-                self._opcode = 0
+            gathered += payload
+            if self._final and not self._remaining:
+                written.append(self._fragment(gathered, ends_message=True))
             if self._remaining:
                 break
             self._remaining = None
         self._unread = bytes(view)
-        return b"".join(written)
+        return b"".join([*written, self._fragment(gathered, ends_message=False)])
+
+    def _fragment(self, gathered: bytearray, *, ends_message: bool) -> bytes:
+        payload = self._scrubber.feed(bytes(gathered), last=ends_message) if gathered or ends_message else b""
+        gathered.clear()
+        if not (payload or ends_message):
+            return b""
+        opcode, self._opcode = self._opcode, 0
+        return _frame(opcode | (_FINAL if ends_message else 0), payload)
 
 
 def _header(data: memoryview) -> tuple[int, int] | None:

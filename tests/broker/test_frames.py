@@ -81,3 +81,9 @@ def test_a_damaged_stream_delivers_no_secret(pieces):
     except UpstreamFailed:
         return
     assert SECRET not in passed
+
+
+def test_many_tiny_fragments_are_scrubbed_as_one():
+    text = b"a" * 5000 + SECRET
+    data = frame(TEXT, b"") + b"".join(frame(0, b"") + frame(0, bytes([byte])) for byte in text) + frame(FINAL, b"")
+    assert scrub([data]) == frame(FINAL | TEXT, text.replace(SECRET, MASK))

@@ -168,6 +168,8 @@ def _tokens(own: dict[bytes, list[bytes]], name: bytes) -> list[bytes]:
 def _tidy(block: bytes) -> bytes:
     """Mend what clients forgive in a response: bare line feeds, folded lines and a doubled length."""
     lines = _FOLD.sub(b" ", _LINE_END.sub(b"\r\n", block)).split(b"\r\n")
+    if len(lines) > limits.HTTP_HEADER_COUNT + 2:
+        raise BadMessage(f"there are more than {limits.HTTP_HEADER_COUNT} headers")
     lengths = [line for line in lines if line.lower().startswith(b"content-length:")]
     if len({line.partition(b":")[2].strip() for line in lengths}) == 1:
         for surplus in lengths[1:]:

@@ -140,6 +140,7 @@ def test_a_response_that_clients_accept_is_read(data, headers, framing):
     "data",
     [
         response(b"Content-Length: 1", b"Content-Length: 2"),
+        response(*[b"Content-Length: 1"] * 257),
         response(b"Content-Length: 1", CHUNKED),
         response(b"Transfer-Encoding: gzip"),
         response(b"Connection: upgrade", b"Upgrade: h2c", line=b"HTTP/1.1 101 Go"),
