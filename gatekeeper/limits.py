@@ -1,4 +1,4 @@
-"""Fixed bounds on what a peer can grow or stall. docs/limits.md lists them for users."""
+"""Fixed bounds on what a peer can grow or stall. docs/limits.md has a row for each, which a test checks."""
 
 KIB = 1024
 MIB = 1024 * KIB
@@ -8,6 +8,8 @@ CLIENT_HELLO_BYTES = 16 * KIB  # one full TLS record; post-quantum hellos are ab
 HTTP_HEAD_BYTES = 64 * KIB  # room for large cookies and Kerberos tickets
 HTTP_HEADER_COUNT = 256
 CHUNK_LINE_BYTES = 4 * KIB
+GRANT_HEADERS = 16  # of one request
+GRANT_CHARACTERS = 256
 INTERIM_RESPONSES = 16
 PATH_READINGS = 32
 STREAM_BUFFER_BYTES = 256 * KIB  # reading stops once this much is waiting
@@ -22,13 +24,18 @@ HTTP2_RESETS_PER_SECOND = 50
 REPLAY_BYTES = 1 * MIB  # of a body, kept in case an HTTP/2 server says that it did not take the request
 SEND_ATTEMPTS = 10  # for such a request
 DNS_QUERY_BYTES = 4 * KIB
+GRPC_MESSAGE_BYTES = 4 * MIB  # a compressed one that is scrubbed; what a gRPC client accepts by default
 
 # A body that a rule reads. Parsing holds up the process, so these keep it to a fraction of a second.
 JSON_VALUES = 200_000
 JSON_DEPTH = 64
 BATCH_ITEMS = 100
 GRAPHQL_TOKENS = 20_000  # shared by a batch's documents
+GRAPHQL_TOKEN_CHARACTERS = 16  # on average
 GIT_COMMAND_BYTES = 1 * MIB  # about 8,000 refs
+GIT_REF_CHARACTERS = 1024
+MCP_ID_CHARACTERS = 256
+WEIGHED_PATH_CHARACTERS = 128 * KIB  # a path's length times the request's readings: two of the longest
 WEIGHED_BYTES = 32 * MIB  # a body's size, times its items, times the request's readings
 
 # Per sandbox.

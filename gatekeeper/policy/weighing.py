@@ -12,6 +12,7 @@ from urllib.parse import parse_qs
 
 from msgspec.structs import replace
 
+from gatekeeper import limits
 from gatekeeper.policy.combining import combined, for_all_items, gravest, with_one_credential
 from gatekeeper.policy.conditions import ConditionError
 from gatekeeper.policy.content import REF, BodyNeeded, Content, Facts, Item
@@ -25,7 +26,6 @@ from gatekeeper.policy.shortlist import Shortlist
 from gatekeeper.policy.spellings import merged
 from gatekeeper.text import clipped
 
-_WEIGHED_PATH_CHARACTERS = 128 * 1024  # a path's length times the request's readings: two of the longest
 _CURES = {
     ConditionError: "Mend the rule's `when`.",
     BadLabel: "Start the sandbox with that --label.",
@@ -120,7 +120,7 @@ class Scales:
         if len(methods) > 2:
             raise AmbiguousPath("the request's method-override headers disagree")
         ways = len(methods) * len(paths) * len(headers)
-        if len(paths[0]) * ways > _WEIGHED_PATH_CHARACTERS:
+        if len(paths[0]) * ways > limits.WEIGHED_PATH_CHARACTERS:
             raise AmbiguousPath("the path can be read in too many ways for its length")
         if ways == 1:
             facts["request.method"], facts["request.path"], facts["request.headers"] = methods[0], paths[0], headers[0]

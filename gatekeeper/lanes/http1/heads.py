@@ -94,7 +94,8 @@ def parse_request(data: bytes, *, host_required: bool = True) -> tuple[RequestHe
     if not _LOOKALIKES.isdisjoint(own) or (framing.chunked and http10):
         raise BadMessage("its framing is ambiguous")
     head.expects_continue = b"100-continue" in _tokens(own, b"expect") and not http10
-    head.grants = tuple(value.decode("latin-1")[:256] for value in own.get(grants.HEADER, ())[:16])
+    given = own.get(grants.HEADER, [])[: limits.GRANT_HEADERS]
+    head.grants = tuple(value[: limits.GRANT_CHARACTERS].decode("latin-1") for value in given)
     upgrades = [name for name in _tokens(own, b"upgrade") if not name.startswith(_OPTIONAL_UPGRADES)]
     if upgrades and b"upgrade" in _tokens(own, b"connection") and not http10:
         head.upgrade = b",".join(upgrades).decode("latin-1")
@@ -167,6 +168,8 @@ def _tokens(own: dict[bytes, list[bytes]], name: bytes) -> list[bytes]:
 def _tidy(block: bytes) -> bytes:
     """Mend what clients forgive in a response: bare line feeds, folded lines and a doubled length."""
     lines = _FOLD.sub(b" ", _LINE_END.sub(b"\r\n", block)).split(b"\r\n")
+    if len(lines) > limits.HTTP_HEADER_COUNT + 2:
+        raise BadMessage(f"there are more than {limits.HTTP_HEADER_COUNT} headers")
     lengths = [line for line in lines if line.lower().startswith(b"content-length:")]
     if len({line.partition(b":")[2].strip() for line in lengths}) == 1:
         for surplus in lengths[1:]:
