@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from gatekeeper.control.__main__ import Control
 
 
+_P_PIDFD = 3  # some builds of Python lack it
 _NAMESPACE_DEVICE = Path("/proc/self/ns/net").stat().st_dev  # now, since confinement takes /proc away
 _CALLS_PER_USER = 8  # at once, so that none can fill the supervisor's queue; the rest wait
 _STRANGERS = 64  # connections of all who are not launchers, which serve only to tell them so
@@ -188,7 +189,7 @@ def _check_descriptors(message: messages.Attach) -> None:
         raise GatekeeperError("that is not a network namespace")
     try:
         if message.process is not None:
-            os.waitid(os.P_PIDFD, message.process.fileno(), os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            os.waitid(_P_PIDFD, message.process.fileno(), os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:  # a process, then, though not a child
         return
     except OSError:

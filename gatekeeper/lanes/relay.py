@@ -23,6 +23,7 @@ from gatekeeper.lanes.refusing import refusal_for
 from gatekeeper.lanes.replay import Replay
 from gatekeeper.lanes.stream import ClientFailed
 from gatekeeper.lanes.transfer import ABANDONED, Screen, Transfer
+from gatekeeper.lanes.turns import current_turn
 from gatekeeper.lanes.upload import Upload
 from gatekeeper.lanes.upstreams import Route, Upstreams
 from gatekeeper.policy.content import BodyNeeded, Content
@@ -46,6 +47,7 @@ class Relay(ABC):
         self.passages = Passages(judge, recorder)
         upstreams.allowance.buffers = Buffers(lambda: judge.policy.config.limits.buffered, self._overflowed)
         self._pace = Pace()
+        self._turn = current_turn()
         self._control = control
         self._in_progress = 0
 
@@ -167,7 +169,8 @@ class Relay(ABC):
         if verdict.decision != "allow":
             raise Refused(verdict)
         body, asked = upload.body(), crossing.approval is not None
-        if meter := self.meter(request.host, request.port, verdict, crossing):
+        meter = self.meter(request.host, request.port, verdict, crossing) if verdict.budgets else None
+        if meter is not None:
             await meter.charge(size_of(request), requests=1)
             body = body if body.sized else meter.metered(body)
         repeatable = request.method in _SAFE_METHODS and body.done and not asked
@@ -210,10 +213,10 @@ class Relay(ABC):
         if crossing.record is None:
             crossing.address = call.address
             try:
-                if route.http2:  # its place on a shared connection would not keep
-                    self.recorder.allowed(crossing, route.verdict)
-                else:
+                if self._turn.crowded and not route.http2:  # a place on a shared connection would not keep
                     await self.recorder.allowed_with_others(crossing, route.verdict)
+                else:
+                    self.recorder.allowed(crossing, route.verdict)
             except BaseException as error:
                 if isinstance(error, asyncio.CancelledError):
                     crossing.error = crossing.error or ABANDONED

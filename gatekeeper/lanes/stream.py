@@ -9,19 +9,17 @@ import struct
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, cast
-from weakref import WeakKeyDictionary
 
 from gatekeeper import limits
 from gatekeeper.ipc.wire import UpstreamFailed
 from gatekeeper.lanes.fairness import Buffers
 from gatekeeper.lanes.hangup import HangupWatch
 from gatekeeper.lanes.tls import Tls, described
+from gatekeeper.lanes.turns import CROWD_MEMORY, current_turn
 
 _NO_LINGER = struct.pack("ii", 1, 0)
 _SMALL_BYTES = 16 * limits.KIB  # less than this waits for the end of the loop's turn, to leave with others
 _PIECES = 1024  # more than this are joined, since each costs far more than a byte or two
-
-_departures = WeakKeyDictionary[asyncio.AbstractEventLoop, list["Stream"]]()
 
 
 class ClientFailed(Exception):
@@ -57,7 +55,7 @@ class Stream(asyncio.Protocol):
         self._received: list[bytes] = []
         self._unsent: list[bytes] = []
         self._unsent_bytes = 0
-        self._departures = _departures.setdefault(self._loop, [])
+        self._turn = current_turn()
         self._departing = False
         self._failure: str | None = None
         self._tls: Tls | None = None
@@ -83,7 +81,7 @@ class Stream(asyncio.Protocol):
     @staticmethod
     def send_all_due() -> None:
         """Send now what every stream would send at the end of this turn of the loop."""
-        Stream._depart(_departures.get(asyncio.get_running_loop(), []))
+        Stream._depart(current_turn().departures)
 
     @property
     def idle(self) -> bool:
@@ -153,6 +151,7 @@ class Stream(asyncio.Protocol):
                 await reader
             finally:
                 self._reader = self._deadline = None
+                self._turn.woken = 0
         return True
 
     def write(self, data: bytes) -> None:
@@ -169,14 +168,18 @@ class Stream(asyncio.Protocol):
             self._transport.write(self._sealed())
 
     def send_soon(self) -> bool:
-        """Have a little sent at the end of this turn of the loop. False if it takes a `flush` instead."""
+        """Have a little sent by the end of this turn of the loop. False if it takes a `flush` instead."""
         if self._unsent_bytes >= _SMALL_BYTES or self._writing_paused or self._closed:
             return False
+        turn = self._turn
+        if not turn.crowded:
+            self.send()
+            return not self._writing_paused
         if self._unsent and not self._departing:
             self._departing = True
-            if not self._departures:
-                self._loop.call_soon(Stream._depart, self._departures)
-            self._departures.append(self)
+            if not turn.departures:
+                self._loop.call_soon(Stream._depart, turn.departures)
+            turn.departures.append(self)
         return True
 
     async def flush(self) -> None:
@@ -267,8 +270,14 @@ class Stream(asyncio.Protocol):
             self._received[:] = [b"".join(self._received)]
         if self.buffered > limits.UNCOUNTED_BYTES:
             self._hold_back()
-        if self._reader is not None and not self._reader.done():
-            self._reader.set_result(None)
+        if (reader := self._reader) is not None and not reader.done():
+            reader.set_result(None)
+            turn = self._turn
+            if turn.woken:
+                turn.crowded = CROWD_MEMORY
+            elif turn.crowded:
+                turn.crowded -= 1
+            turn.woken += 1
 
     def _hold_back(self) -> None:
         if self.buffered >= limits.STREAM_BUFFER_BYTES and not self._reading_paused and not self._closed:
@@ -324,7 +333,7 @@ class Stream(asyncio.Protocol):
 
     @staticmethod
     def _depart(streams: list["Stream"]) -> None:
-        """All are encrypted, and then all written. One kind of work at a time keeps its code in the CPU's cache."""
+        """All are encrypted, and then all written."""
         due, sealed = streams.copy(), []
         streams.clear()
         for stream in due:

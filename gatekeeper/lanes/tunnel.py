@@ -18,6 +18,7 @@ from gatekeeper.errors import GatekeeperError
 from gatekeeper.lanes.fairness import Buffers
 from gatekeeper.lanes.hangup import HangupWatch
 from gatekeeper.lanes.metering import Meter
+from gatekeeper.lanes.readiness import readiness
 from gatekeeper.lanes.stream import reset_on_close
 from gatekeeper.policy.model import Refused
 from gatekeeper.records.recorder import Crossing
@@ -44,7 +45,7 @@ class _Direction:
         self.moved = len(first)
         self.done = False
         self.error: OSError | None = None
-        self._loop = asyncio.get_running_loop()
+        self._sockets = readiness()
         self._source, self._sink = source, sink
         self._unsent = memoryview(first)
         self._stopped = stopped
@@ -54,13 +55,13 @@ class _Direction:
         if self._unsent:
             self._send_kept()
         else:
-            self._loop.add_reader(self._source.fileno(), self._splice)
+            self._sockets.add_reader(self._source.fileno(), self._splice)
 
     def stop(self, error: OSError | None = None) -> None:
         self.done = True
         self.error = self.error or error
-        self._loop.remove_reader(self._source.fileno())
-        self._loop.remove_writer(self._sink.fileno())
+        self._sockets.remove_reader(self._source.fileno())
+        self._sockets.remove_writer(self._sink.fileno())
         self._count(0)
         self._stopped()
 
@@ -115,8 +116,8 @@ class _Direction:
             self.stop(OSError(errno.ENOBUFS, problem))
             return
         self._unsent = memoryview(data)
-        self._loop.remove_reader(self._source.fileno())
-        self._loop.add_writer(self._sink.fileno(), self._send_kept)
+        self._sockets.remove_reader(self._source.fileno())
+        self._sockets.add_writer(self._sink.fileno(), self._send_kept)
         if self.hangup is not None:
             self.hangup.start()
 
@@ -129,12 +130,12 @@ class _Direction:
             self.stop(error)
             return
         if self._unsent:
-            self._loop.add_writer(self._sink.fileno(), self._send_kept)
+            self._sockets.add_writer(self._sink.fileno(), self._send_kept)
         else:
             self._unsent = memoryview(b"")
             self._count(0)
-            self._loop.remove_writer(self._sink.fileno())
-            self._loop.add_reader(self._source.fileno(), self._splice)
+            self._sockets.remove_writer(self._sink.fileno())
+            self._sockets.add_reader(self._source.fileno(), self._splice)
             if self.hangup is not None:
                 self.hangup.stop()
 
@@ -153,7 +154,7 @@ class _Metered(_Direction):
         self._receive()
 
     def _keep(self, data: bytes) -> None:
-        self._loop.remove_reader(self._source.fileno())
+        self._sockets.remove_reader(self._source.fileno())
         self._paying = asyncio.create_task(self._pay(data))
 
     async def _pay(self, data: bytes) -> None:

@@ -14,6 +14,7 @@ from gatekeeper.lanes import replies
 from gatekeeper.lanes.http1 import server
 from gatekeeper.lanes.stream import ClientFailed, Stream
 from gatekeeper.lanes.tunnel import tunnel
+from gatekeeper.lanes.turns import CROWD_MEMORY, current_turn
 from gatekeeper.records.recorder import Crossing
 
 
@@ -114,6 +115,7 @@ def test_what_was_flushed_leaves_however_soon_the_stream_ends(connect, ending):
     async def play():
         near, far = connect()
         stream = await Stream.over(near, ClientFailed)
+        current_turn().crowded = CROWD_MEMORY
         stream.write(b"last words")
         await stream.flush()
         ending(stream)
@@ -130,6 +132,7 @@ def test_a_stream_that_cannot_be_written_does_not_hold_back_the_others_of_its_tu
         (shut, _), (sound, far) = connect(), connect()
         streams = [await Stream.over(shut, ClientFailed), await Stream.over(sound, ClientFailed)]
         streams[0].finish_writing()
+        current_turn().crowded = CROWD_MEMORY
         for stream in streams:
             stream.write(b"news")
             await stream.flush()
@@ -153,6 +156,7 @@ def test_a_servers_silence_is_counted_from_a_request_that_has_yet_to_leave(conne
         near, far = connect()
         stream = await Stream.over(near, UpstreamFailed)
         stream.silence = 1
+        current_turn().crowded = CROWD_MEMORY
         asyncio.get_running_loop().call_soon(far.sendall, b"first")
         await stream.wait()
         stream.take()
@@ -165,3 +169,22 @@ def test_a_servers_silence_is_counted_from_a_request_that_has_yet_to_leave(conne
         return outcome
 
     assert uvloop.run(play()) == (answer or b"", ending)
+
+
+@pytest.mark.parametrize("reset", [True, False])
+@pytest.mark.parametrize("ender", ["server", "client"])
+def test_a_tunnel_passes_on_an_end_that_arrives_with_the_last_bytes(connect, ender, reset):
+    (client, client_peer), (upstream, server_peer) = connect(), connect()
+    near, far, other = (upstream, server_peer, client_peer) if ender == "server" else (client, client_peer, server_peer)
+    other.shutdown(socket.SHUT_WR)
+    crossing = Crossing("tcp", "a.test", 1)
+
+    async def play():
+        relaying = asyncio.create_task(tunnel(client, upstream, b"", crossing, 3600))
+        await asyncio.to_thread(far.recv, 1)  # the other's end has been passed on
+        say_and_close(far, near, b"half", reset=reset)
+        await asyncio.wait_for(relaying, 20)
+
+    uvloop.run(play())
+    assert other.recv(100) == b"half"
+    assert (crossing.error is not None) == reset

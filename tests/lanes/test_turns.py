@@ -1,4 +1,4 @@
-"""A request on a kept connection takes several turns of the loop to leave. Here a review comes in each of them."""
+"""Among others, a request takes several turns of the loop to leave. Here a review comes in each of them."""
 
 import asyncio
 import contextlib
@@ -12,6 +12,7 @@ from gatekeeper.ipc import messages
 from gatekeeper.lanes.exchange import Origin
 from gatekeeper.lanes.http1 import server
 from gatekeeper.lanes.stream import ClientFailed, Stream
+from gatekeeper.lanes.turns import CROWD_MEMORY, current_turn
 from gatekeeper.lanes.upstreams import Upstreams
 from gatekeeper.linux.files import Descriptor
 from gatekeeper.proxy.relay import ProxyRelay
@@ -39,7 +40,7 @@ async def turns(count):
 
 
 @contextlib.asynccontextmanager
-async def second_request(folder):
+async def second_request(folder, crowded):
     """One request has been answered, so the relay has a connection to the server. The client has just sent another."""
     (inner, client), (outer, origin) = socket.socketpair(), socket.socketpair()
     for sock in (inner, client, outer, origin):
@@ -61,6 +62,7 @@ async def second_request(folder):
             assert await receive(origin) == POST
             origin.send(OK)
             assert await receive(client) == OK
+            current_turn().crowded = crowded
             client.send(POST)
             yield SimpleNamespace(origin=origin, relay=relay, book=book)
         finally:
@@ -71,9 +73,10 @@ async def second_request(folder):
 
 @pytest.mark.parametrize("count", range(1, 7))
 @pytest.mark.parametrize("is_cut", [True, False])
-def test_nothing_leaves_once_a_review_has_ended_the_request(tmp_path, count, is_cut):
+@pytest.mark.parametrize("crowded", [0, CROWD_MEMORY])
+def test_nothing_leaves_once_a_review_has_ended_the_request(tmp_path, count, is_cut, crowded):
     async def play():
-        async with second_request(tmp_path) as scene:
+        async with second_request(tmp_path, crowded) as scene:
             await turns(count)
             scene.relay.judge.revise(scene.relay.judge.policy, is_cut=is_cut)
             scene.relay.passages.review()
