@@ -5,6 +5,7 @@ import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
+from copy import copy
 from functools import partial
 
 from gatekeeper import limits
@@ -30,6 +31,7 @@ from gatekeeper.policy.content import BodyNeeded, Content
 from gatekeeper.policy.judge import Judge
 from gatekeeper.policy.model import Refused, Request, Verdict, refusal
 from gatekeeper.records.recorder import Crossing, Recorder
+from gatekeeper.tasks import next_turn
 
 _log = logging.getLogger(__name__)
 _ATTEMPTS = range(1, limits.SEND_ATTEMPTS + 1)
@@ -168,7 +170,14 @@ class Relay(ABC):
         """Send `outgoing`, which is the judged request with at most a credential added."""
         if verdict.decision != "allow":
             raise Refused(verdict)
-        body, asked = upload.body(), crossing.approval is not None
+        asked = crossing.approval is not None
+        if self._turn.crowded and not asked:
+            try:
+                await next_turn()  # every request that has arrived is judged, and then each is recorded
+            except asyncio.CancelledError:
+                self.upstreams.dials.record_abandoned(copy(crossing), verdict)
+                raise
+        body = upload.body()
         meter = self.meter(request.host, request.port, verdict, crossing) if verdict.budgets else None
         if meter is not None:
             await meter.charge(size_of(request), requests=1)

@@ -55,7 +55,7 @@ class Stream(asyncio.Protocol):
         self._received: list[bytes] = []
         self._unsent: list[bytes] = []
         self._unsent_bytes = 0
-        self._turn = current_turn()
+        self.turn = current_turn()
         self._departing = False
         self._failure: str | None = None
         self._tls: Tls | None = None
@@ -151,7 +151,7 @@ class Stream(asyncio.Protocol):
                 await reader
             finally:
                 self._reader = self._deadline = None
-                self._turn.woken = 0
+                self.turn.woken = 0
         return True
 
     def write(self, data: bytes) -> None:
@@ -171,7 +171,7 @@ class Stream(asyncio.Protocol):
         """Have a little sent by the end of this turn of the loop. False if it takes a `flush` instead."""
         if self._unsent_bytes >= _SMALL_BYTES or self._writing_paused or self._closed:
             return False
-        turn = self._turn
+        turn = self.turn
         if not turn.crowded:
             self.send()
             return not self._writing_paused
@@ -272,7 +272,7 @@ class Stream(asyncio.Protocol):
             self._hold_back()
         if (reader := self._reader) is not None and not reader.done():
             reader.set_result(None)
-            turn = self._turn
+            turn = self.turn
             if turn.woken:
                 turn.crowded = CROWD_MEMORY
             elif turn.crowded:

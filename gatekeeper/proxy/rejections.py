@@ -1,11 +1,11 @@
 """Recording the packets that the kernel rejected."""
 
-import asyncio
 import errno
 import socket
 from ipaddress import IPv4Address, IPv6Address
 from typing import NamedTuple
 
+from gatekeeper.lanes.readiness import readiness
 from gatekeeper.linux import netlink
 from gatekeeper.policy.judge import Judge
 from gatekeeper.policy.model import DEFAULT_RULE, Verdict, refusal
@@ -55,11 +55,11 @@ class Rejections:
         self._judge = judge
         self._recorder = recorder
         self._pool = pool
-        asyncio.get_running_loop().add_reader(log.fileno(), self._receive)
+        readiness().add_reader(log.fileno(), self._receive)
 
     def close(self) -> None:
         self._receive(most=4096)
-        asyncio.get_running_loop().remove_reader(self._log.fileno())
+        readiness().remove_reader(self._log.fileno())
         self._log.close()
 
     def _receive(self, most: int = 64) -> None:

@@ -71,7 +71,7 @@ async def second_request(folder, crowded):
             await relay.close()
 
 
-@pytest.mark.parametrize("count", range(1, 7))
+@pytest.mark.parametrize("count", range(1, 9))
 @pytest.mark.parametrize("is_cut", [True, False])
 @pytest.mark.parametrize("crowded", [0, CROWD_MEMORY])
 def test_nothing_leaves_once_a_review_has_ended_the_request(tmp_path, count, is_cut, crowded):

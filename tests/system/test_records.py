@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import os
+import signal
 import socket
 import ssl
 import subprocess
@@ -211,3 +213,22 @@ def test_log_prints_a_line_for_each_record(gatekeeper):
     damaged = gatekeeper("log")
     assert damaged.stdout.splitlines() == lines
     assert "audit.jsonl:1" in damaged.stderr
+
+
+def test_packets_are_recorded_again_after_more_were_rejected_than_could_be(daemon):
+    box, proxy = daemon.sandbox(), daemon.pids()["proxy"]
+    address = box.resolve("terminated.forge.test")
+    with box.socket(kind=socket.SOCK_DGRAM) as sock:
+
+        def send(port):
+            with pytest.raises(PermissionError):
+                sock.sendto(b"x", (address, port))
+
+        os.kill(proxy, signal.SIGSTOP)
+        try:
+            for _ in range(20_000):
+                send(123)
+        finally:
+            os.kill(proxy, signal.SIGCONT)
+        eventually(lambda: daemon.violations(kind="lost"))
+        eventually(lambda: send(443) or daemon.violations(port=443))

@@ -9,6 +9,7 @@ from gatekeeper.lanes.exchange import NO_BODY, ArrivedBody, Body, Response, Sink
 from gatekeeper.lanes.http1 import bodies, heads, usual
 from gatekeeper.lanes.stream import Stream
 from gatekeeper.policy.model import Request
+from gatekeeper.tasks import next_turn
 
 _USUALLY_BODILESS = frozenset({"GET", "HEAD", "OPTIONS", "DELETE", "TRACE"})
 
@@ -52,6 +53,8 @@ class Http1Call(Struct):
             if self._method == "HEAD" or response.status in (204, 304):
                 length = 0
             if len(data) - size == length:
+                if stream.turn.crowded:
+                    await next_turn()
                 return response, ArrivedBody(data[size:], not length)
             stream.put_back(data[size:])
             return response, bodies.ChunkedBody(stream) if length is None else bodies.SizedBody(stream, length)

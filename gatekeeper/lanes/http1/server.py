@@ -97,7 +97,7 @@ class _Server:
         self._current: Http1Exchange | None = None
 
     async def serve(self) -> None:
-        stream, clock = self._stream, self._loop.time
+        stream, clock, turn = self._stream, self._loop.time, self._stream.turn
         stream.when_gone(self._abandon)
         while await stream.wait(deadline := clock() + limits.KEEP_ALIVE_SECONDS):
             data = stream.take()
@@ -112,6 +112,8 @@ class _Server:
                 if (unusual := await self._read_request(deadline)) is None:
                     return
                 exchange = unusual
+            if turn.crowded:
+                await next_turn()  # every head that has arrived is read, and then each is judged
             self._current = exchange
             if self._gone:
                 self._abandon()
