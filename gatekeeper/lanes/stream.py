@@ -15,7 +15,7 @@ from gatekeeper.ipc.wire import UpstreamFailed
 from gatekeeper.lanes.fairness import Buffers
 from gatekeeper.lanes.hangup import HangupWatch
 from gatekeeper.lanes.tls import Tls, described
-from gatekeeper.lanes.turns import CROWD_MEMORY, current_turn
+from gatekeeper.lanes.turns import current_turn
 
 _NO_LINGER = struct.pack("ii", 1, 0)
 _SMALL_BYTES = 16 * limits.KIB  # less than this waits for the end of the loop's turn, to leave with others
@@ -271,13 +271,7 @@ class Stream(asyncio.Protocol):
         if self.buffered > limits.UNCOUNTED_BYTES:
             self._hold_back()
         if (reader := self._reader) is not None and not reader.done():
-            reader.set_result(None)
-            turn = self.turn
-            if turn.woken:
-                turn.crowded = CROWD_MEMORY
-            elif turn.crowded:
-                turn.crowded -= 1
-            turn.woken += 1
+            self.turn.wake(reader)
 
     def _hold_back(self) -> None:
         if self.buffered >= limits.STREAM_BUFFER_BYTES and not self._reading_paused and not self._closed:
@@ -431,7 +425,8 @@ class Stream(asyncio.Protocol):
         if self._departing:  # the peer cannot be late with an answer to what has yet to leave
             self._last_active = now
         stalled = self._writer is not None and now >= self._last_active + self.silence
-        if now < self._due():
+        about_to_wake = self._reader is not None and self.buffered and not stalled
+        if now < self._due() or about_to_wake:
             self._watch_clock()
         elif self._reader is not None and not self._reader.done() and not (stalled and self._deadline):
             self._reader.set_exception(self.fault("nothing arrived in time", timed_out=True))

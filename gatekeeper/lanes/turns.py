@@ -11,7 +11,8 @@ from weakref import WeakKeyDictionary
 if TYPE_CHECKING:
     from gatekeeper.lanes.stream import Stream
 
-CROWD_MEMORY = 16  # readers that are woken alone, one after another, before requests stop waiting for others
+CROWD_MEMORY = 16  # after so many readers in a row were woken alone, requests stop waiting for others
+_GATHERING_TURNS = 4  # as many as a request takes to leave
 
 
 class Turn:
@@ -19,6 +20,30 @@ class Turn:
         self.woken = 0  # readers, since one of them last ran
         self.crowded = 0  # above zero while readers have lately been woken together
         self.departures: list[Stream] = []  # they send at its end
+        self._gathered: list[asyncio.Future[None]] = []
+
+    def wake(self, reader: asyncio.Future[None]) -> None:
+        """In a crowd, readers are woken in groups, each once the last has been through its steps."""
+        if self.woken:
+            self.crowded = CROWD_MEMORY
+        elif self.crowded:
+            self.crowded -= 1
+        self.woken += 1
+        if not self.crowded:
+            reader.set_result(None)
+            return
+        if not self._gathered:
+            reader.get_loop().call_soon(self._count_down, _GATHERING_TURNS)
+        self._gathered.append(reader)
+
+    def _count_down(self, turns: int) -> None:
+        if turns:
+            asyncio.get_running_loop().call_soon(self._count_down, turns - 1)
+            return
+        readers, self._gathered = self._gathered, []
+        for reader in readers:
+            if not reader.done():
+                reader.set_result(None)
 
 
 _turns = WeakKeyDictionary[asyncio.AbstractEventLoop, Turn]()

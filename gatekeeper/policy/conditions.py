@@ -78,7 +78,7 @@ class Condition:
 
     def holds(self, facts: Mapping[str, object]) -> bool:
         try:
-            value = self._expression.eval(data=facts).value()
+            value = self._expression.eval(None, facts).value()
         except (RuntimeError, ValueError, TypeError) as error:
             if "Iteration budget" in str(error):
                 raise ConditionError("it loops over more items than CEL's limit of 10,000") from None

@@ -19,6 +19,7 @@ from gatekeeper.tasks import next_turn
 from gatekeeper.text import clipped
 
 _log = logging.getLogger(__name__)
+_complaints = Bucket(5, 0.1, time.monotonic())  # standard error may be on the disk that is full
 
 
 class Crossing(Struct, gc=False):
@@ -205,7 +206,7 @@ class Recorder:
         return self._journal.queue(record, False)
 
     def _write_queue(self) -> None:
-        if failure := self._journal.flush():
+        if (failure := self._journal.flush()) and _complaints.take(1, time.monotonic()):
             _log.error("%s", failure)
 
     def _append_quietly(self, record: Judged) -> None:

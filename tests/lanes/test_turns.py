@@ -71,7 +71,7 @@ async def second_request(folder, crowded):
             await relay.close()
 
 
-@pytest.mark.parametrize("count", range(1, 9))
+@pytest.mark.parametrize("count", range(1, 15))
 @pytest.mark.parametrize("is_cut", [True, False])
 @pytest.mark.parametrize("crowded", [0, CROWD_MEMORY])
 def test_nothing_leaves_once_a_review_has_ended_the_request(tmp_path, count, is_cut, crowded):
@@ -90,3 +90,25 @@ def test_nothing_leaves_once_a_review_has_ended_the_request(tmp_path, count, is_
     else:
         assert before + after == POST
     assert [record["decision"] for record in records].count("deny") == is_cut
+
+
+def test_a_crowd_is_woken_together_and_a_lone_reader_at_once():
+    async def play():
+        turn, loop = current_turn(), asyncio.get_running_loop()
+        first, second, cancelled, late = readers = [loop.create_future() for _ in range(4)]
+        for reader in readers[:3]:
+            turn.wake(reader)
+        cancelled.cancel()
+        await turns(2)
+        turn.wake(late)
+        early = [first.done(), second.done(), late.done()]
+        await second
+        together, alone = late.done(), []
+        for _ in range(CROWD_MEMORY + 1):
+            turn.woken = 0
+            turn.wake(reader := loop.create_future())
+            alone.append(reader.done())
+            await reader
+        return early, together, alone[0], alone[-1]
+
+    assert uvloop.run(play()) == ([True, False, False], True, False, True)
