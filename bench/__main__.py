@@ -84,7 +84,7 @@ def measure(stage: Stage, rounds: int, only: list[str] | None) -> report.Results
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", action="append", choices=[figure for figure, _, _ in SPEEDS + SIZES])
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the request rates, as SVG")
     options = parser.parse_args()
