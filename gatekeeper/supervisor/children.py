@@ -13,6 +13,7 @@ from gatekeeper.ipc.channel import Channel, Handlers
 from gatekeeper.ipc.messages import Role
 from gatekeeper.linux import syscalls
 from gatekeeper.linux.files import Descriptor, socket_pair
+from gatekeeper.linux.memory import allocator_settings
 from gatekeeper.tasks import until_readable
 from gatekeeper.text import printable
 
@@ -95,6 +96,7 @@ def _environment() -> dict[str, str]:
     return {
         "PYTHONPATH": os.pathsep.join(dict.fromkeys(entry for entry in entries if entry.startswith("/"))),
         "PYTHONUTF8": "1",
+        **allocator_settings(),
         "PYTHONDONTWRITEBYTECODE": "1" if sys.dont_write_bytecode else "",
         "LOCALDOMAIN": ".",  # the name looked up must be the name judged: no search list
         **{name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},

@@ -4,11 +4,12 @@ import base64
 import signal
 from collections import Counter
 
+from gatekeeper.linux.memory import allocator_settings
 from tests.soak.evidence import BROKERED, KINDS, ROLES, TERMINATED, TUNNELLED, Evidence, Round, Span, Wave
 from tests.soak.plan import OUTAGES, Faults
 
 MEMORY_SLACK = 24 << 20  # for caches with fixed bounds, and pages that are only partly free
-KEPT_SHARE = 0.4  # of what the proxies or the broker grew by
+KEPT_SHARE = 0.15 if allocator_settings() else 0.4  # of what the proxies or the broker grew by
 BLOCK_SLACK = 3000  # less than one for each connection
 READY = "gatekeeper: ready"
 HOSTILE_ACTS = ("queries", "packets", "connections", "requests", "stalled", "slow readers", "turned away")
