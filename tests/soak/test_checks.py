@@ -146,7 +146,7 @@ def test_a_doctored_wave_fails(evidence, name, change):
         ("broker", {"blocks": 104_000}, False),
         ("broker", {"blocks": 101_000}, True),
         ("proxy", {"memory": 140 * MIB}, False),
-        ("proxy", {"memory": 120 * MIB}, True),
+        ("proxy", {"memory": 78 * MIB}, True),
         ("control", {"memory": 80 * MIB}, False),
         ("control", {"memory": 60 * MIB}, True),
     ],
