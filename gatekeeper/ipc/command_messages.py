@@ -2,11 +2,11 @@
 
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, json
 
 from gatekeeper.ipc.fields import Counts, Id, Place
 from gatekeeper.ipc.wire import Message
-from gatekeeper.linux.files import Descriptor
+from gatekeeper.linux.files import Descriptor, sealed_file
 from gatekeeper.policy.model import Identity
 
 
@@ -35,6 +35,10 @@ class ListApprovals(Message, frozen=True):
 
 class Listing(Message, frozen=True):
     rows: Descriptor  # a JSON array
+
+    @staticmethod
+    def of(rows: object) -> "Listing":
+        return Listing(sealed_file(json.encode(rows)))
 
 
 class ReadRecords(Message, frozen=True):

@@ -7,7 +7,6 @@ import shlex
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 import msgspec
@@ -16,7 +15,7 @@ from msgspec.structs import asdict
 from gatekeeper import limits
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc import messages
-from gatekeeper.linux.files import Descriptor, sealed_file
+from gatekeeper.linux.files import Descriptor
 from gatekeeper.policy.judge import Judge
 from gatekeeper.policy.model import Identity
 from gatekeeper.records.journal import Journal, RecordNotWritten
@@ -29,12 +28,10 @@ from gatekeeper.supervisor.edition import Edition
 from gatekeeper.supervisor.roster import Entry, Roster, locate, note_process, this_boot
 from gatekeeper.supervisor.ruleset import render
 from gatekeeper.supervisor.tickets import Tickets
+from gatekeeper.supervisor.vigil import Vigil
 from gatekeeper.supervisor.workers import Seat, Workers, tell
-from gatekeeper.tasks import Tasks, until_readable
+from gatekeeper.tasks import Tasks
 from gatekeeper.text import clipped
-
-_EXIT_REPORT_SECONDS = 3.0  # how long a launcher has to report its command's status
-_LOOK_SECONDS = 1.0  # at a namespace that has only a name
 
 
 @dataclass
@@ -66,7 +63,7 @@ class Sandboxes:
         self._arriving = Counter[str]()
         self._tickets = Tickets()
         self._tasks = Tasks()
-        self._searching = asyncio.Lock()
+        self._vigil = Vigil()
         self._is_closing = False
 
     def __len__(self) -> int:
@@ -156,7 +153,7 @@ class Sandboxes:
                 await self._admit(entry, *found, listeners, judge)
 
     async def detach(self, message: messages.Detach) -> None:
-        if sandbox := await self._remove(message.sandbox, slice(None, None, -1)):
+        if sandbox := await self._remove(message.sandbox, ("proxy", "broker", "control")):
             self._ended(sandbox.entry.sandbox, message.exit_status)
 
     async def cut(self, message: messages.Cut) -> None:
@@ -193,7 +190,7 @@ class Sandboxes:
             messages.SandboxRow(entry.sandbox, entry.created, entry.command, entry.pid, entry.is_foreign, entry.cut)
             for entry in (sandbox.entry for sandbox in self._all.values())
         ]
-        return messages.Listing(sealed_file(msgspec.json.encode(rows)))
+        return messages.Listing.of(rows)
 
     async def reload_rulesets(self) -> None:
         """The addresses that a sandbox's rules name are in its ruleset."""
@@ -207,7 +204,7 @@ class Sandboxes:
         if self._roster is None:
             await asyncio.gather(*(self.detach(messages.Detach(sandbox)) for sandbox in list(self._all)))
         else:
-            await asyncio.gather(*(self._remove(sandbox, slice(2, 0, -1), drain) for sandbox in list(self._all)))
+            await asyncio.gather(*(self._remove(sandbox, ("proxy", "broker"), drain) for sandbox in list(self._all)))
         await self._tasks.stop()
 
     async def _admit(
@@ -240,33 +237,15 @@ class Sandboxes:
                 say(f"sandbox {sandbox.entry.sandbox.id} keeps its old ruleset: {error}")
 
     async def _release_when_gone(self, entry: Entry, process: Descriptor | None) -> None:
-        with suppress(OSError, GatekeeperError):  # not something that can be watched: release it now
-            while True:
-                await (until_readable(process.fileno()) if process else asyncio.sleep(_LOOK_SECONDS))
-                if not entry.is_foreign:
-                    await asyncio.sleep(_EXIT_REPORT_SECONDS)
-                if not entry.is_foreign or (found := await self._search(entry)) is None:
-                    break
-                if (process := found[1]) is not None:
-                    with suppress(GatekeeperError):
-                        note_process(entry, process)
-                    await asyncio.sleep(_LOOK_SECONDS)  # so that short-lived processes cannot keep it searching
+        await self._vigil.until_gone(entry, process)
         self._tasks.start(self.detach(messages.Detach(entry.sandbox.id)))
 
-    async def _search(self, entry: Entry) -> tuple[Descriptor, Descriptor | None] | None:
-        """It may read all of /proc. Searches take turns, and half of the loop's time at most."""
-        async with self._searching:
-            began = time.thread_time()
-            found = locate(entry)
-            await asyncio.sleep(time.thread_time() - began)
-        return found
-
-    async def _remove(self, sandbox_id: str, order: slice, drain: float = 0) -> _Sandbox | None:
+    async def _remove(self, sandbox_id: str, roles: tuple[messages.Role, ...], drain: float = 0) -> _Sandbox | None:
         async with self._workers.wiring:
             sandbox = self._all.pop(sandbox_id, None)
             if sandbox is None:
                 return None
-            informed = self._workers.ready(sandbox.seats[order])
+            informed = self._workers.ready([seat for seat in reversed(sandbox.seats) if seat.role in roles])
         sandbox.watcher.cancel()
         sandbox.listeners = None  # so that new connections are refused once the proxy has closed its copies
         for child in informed.values():
