@@ -113,7 +113,7 @@ class _Caller:
             launchers.entries_for(self._control.policy.config.launchers, who.user, self._groups)
             if needs_owner:
                 raise GatekeeperError("only the daemon's owner may do that, not a launcher")
-            if hasattr(message, "sandbox") and self._control.user_of(message.sandbox) != who.user:
+            if hasattr(message, "sandbox") and self._control.origins.user_of(message.sandbox) != who.user:
                 raise GatekeeperError(f"{who.user} has no sandbox {message.sandbox}")
             return await handle(message)
 
@@ -158,13 +158,15 @@ class _Caller:
     async def _sandboxes(self, message: messages.GetSandboxes) -> messages.Listing:
         listing = await self._supervisor.call(message, messages.Listing)
         rows = msgspec.json.decode(listing.rows.read_all(), type=list[messages.SandboxRow])
-        return _listing([row for row in rows if self._who.is_owner or row.sandbox.user == self._who.user])
+        return messages.Listing.of([row for row in rows if self._who.is_owner or row.sandbox.user == self._who.user])
 
     async def _approvals(self, _: messages.ListApprovals) -> messages.Listing:
-        return _listing(await self._control.office.desk.of_user(None if self._who.is_owner else self._who.user))
+        return messages.Listing.of(
+            await self._control.office.desk.of_user(None if self._who.is_owner else self._who.user)
+        )
 
     async def _records(self, message: messages.ReadRecords) -> messages.Records:
-        place = message.after or self._control.first_record_of(message.sandbox)
+        place = message.after or self._control.origins.first_record_of(message.sandbox)
         lines, place, is_more = records_of(self._control.audit_files(), message.sandbox, place)
         return messages.Records(sealed_file(lines), place, is_more)
 
@@ -194,7 +196,3 @@ def _check_descriptors(message: messages.Attach) -> None:
         return
     except OSError:
         raise GatekeeperError("that is not a process") from None
-
-
-def _listing(rows: object) -> messages.Listing:
-    return messages.Listing(sealed_file(msgspec.json.encode(rows)))

@@ -5,13 +5,15 @@ import os
 import socket
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from ipaddress import IPv6Address
+from ipaddress import IPv6Address, ip_address
 
 import aiohappyeyeballs
 
 from gatekeeper import limits
 from gatekeeper.ipc.wire import UpstreamFailed
 from gatekeeper.policy.addresses import Address
+
+LOOPBACK = (ip_address("127.0.0.1"), ip_address("::1"))
 
 _KEEPALIVE_IDLE_SECONDS = 60  # below the idle limit of common NAT gateways, for a long silent response
 

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from gatekeeper import limits
 from gatekeeper.control.chaining import CorporateProxy
-from gatekeeper.control.connecting import connection
+from gatekeeper.control.connecting import LOOPBACK, connection
 from gatekeeper.control.names import Names
 from gatekeeper.ipc import messages
 from gatekeeper.ipc.wire import CallFailed, UpstreamFailed
@@ -29,8 +29,6 @@ from gatekeeper.policy.model import Refused, Verdict, refusal
 from gatekeeper.policy.names import LOCALHOST, is_address, join_authority, split_authority
 from gatekeeper.policy.rules import Rule
 from gatekeeper.records.recorder import Recorder
-
-_LOOPBACK = (ip_address("127.0.0.1"), ip_address("::1"))
 
 
 class Dialer:
@@ -80,7 +78,7 @@ class Dialer:
             if len(fixed) > 1:
                 raise Refused(Verdict("deny", "the matching rules give different `connect_to`", message.rules))
             address, fixed_port = split_authority(fixed.pop())
-            found = _LOOPBACK if address == LOCALHOST else [ip_address(address)]
+            found = LOOPBACK if address == LOCALHOST else [ip_address(address)]
             return await self._connect(found, host, fixed_port or port, rules, None)
 
         corporate = self._corporate if self._judge.is_chained(host) else None
@@ -116,9 +114,8 @@ class Dialer:
         if site.barred:
             raise Refused(site.barred)
         rules = [rule for rule in site.named(message.rules) if rule.action != "deny"]
-        if (
-            not rules and time.time() - self._judge.revised < limits.CALL_SECONDS
-        ):  # judged just before a reload renamed them
+        # It may have been judged just before a reload renamed them.
+        if not rules and time.time() - self._judge.revised < limits.CALL_SECONDS:
             rules = [
                 rule
                 for rule in site.rules

@@ -1,7 +1,7 @@
 """Reading one sandbox's records: for its approver, and for its launcher."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 
 import msgspec
@@ -10,6 +10,7 @@ from gatekeeper import limits
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc.messages import Place
 from gatekeeper.linux.files import Descriptor
+from gatekeeper.policy.model import Identity
 from gatekeeper.policy.names import join_authority
 from gatekeeper.records.following import whole_lines
 from gatekeeper.text import clipped
@@ -18,6 +19,26 @@ ROTATED_AWAY = "some of the sandbox's records have been archived, where only the
 
 _CROSSINGS = 15
 _SEARCHED_BYTES = 4 * limits.MIB
+_REMEMBERED = 1024  # sandboxes that have ended, whose launchers may still read their records
+
+
+class Origins:
+    """Who started each of the latest sandboxes, and where its records begin."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, tuple[str, Place]] = {}
+
+    def add(self, sandbox: Identity, first_record: Place, running: Collection[str]) -> None:
+        self._known[sandbox.id] = sandbox.user, first_record
+        for old in list(self._known)[: -len(running) - _REMEMBERED]:
+            if old not in running:
+                del self._known[old]
+
+    def user_of(self, sandbox: str) -> str | None:
+        return self._known[sandbox][0] if sandbox in self._known else None
+
+    def first_record_of(self, sandbox: str) -> Place:
+        return self._known[sandbox][1] if sandbox in self._known else (0, 0)
 
 
 def records_of(files: Mapping[int, Descriptor], sandbox: str, place: Place) -> tuple[bytes, Place, bool]:

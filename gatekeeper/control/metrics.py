@@ -1,18 +1,12 @@
-"""Prometheus metrics and the health check. No label comes from a sandbox, so none can grow."""
+"""Prometheus metrics. No label comes from a sandbox, so none can grow."""
 
-import asyncio
-import socket
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from itertools import product
 
-from gatekeeper import limits
 from gatekeeper.control.store import Store
-from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc import messages
-from gatekeeper.lobby import Lobby
 
 # What the workers count, by the first word of its key; the rest are its labels' values.
 COUNTERS = {
@@ -30,46 +24,16 @@ _VALUES = {
     "severity": ("low", "high", "critical"),
     "direction": ("sent", "received"),
 }
-_CONNECTIONS = 32
 
 
 class Metrics:
-    def __init__(
-        self, listener: socket.socket, status: Callable[[], Awaitable[messages.Status]], store: Store, daemon: str
-    ) -> None:
-        self._status = status
+    def __init__(self, store: Store, daemon: str) -> None:
         self._store = store
         self._daemon = daemon
         self._by_process: dict[int, dict[tuple[str, ...], int]] = {}
         self._totals = Counter[tuple[str, ...]]()
-        self._lobby = Lobby(listener, self._serve, _CONNECTIONS)
 
-    async def _serve(self, sock: socket.socket) -> None:
-        loop, head = asyncio.get_running_loop(), b""
-        with suppress(OSError):
-            async with asyncio.timeout(limits.WEB_SECONDS):
-                while b"\n\n" not in head.replace(b"\r", b""):
-                    if len(head) > limits.HTTP_HEAD_BYTES or not (data := await loop.sock_recv(sock, 4096)):
-                        return
-                    head += data
-                method, target, *_ = [*head.split(maxsplit=2), b"", b""]
-                status, body = await self._answer(target.partition(b"?")[0])
-                fields = f"Content-Type: text/plain; version=0.0.4; charset=utf-8\r\nContent-Length: {len(body)}"
-                start = f"HTTP/1.1 {status}\r\n{fields}\r\nConnection: close\r\n\r\n".encode()
-                await loop.sock_sendall(sock, start if method == b"HEAD" else start + body)
-
-    async def _answer(self, path: bytes) -> tuple[str, bytes]:
-        if path not in (b"/metrics", b"/healthz"):
-            return "404 Not Found", b"the pages are /metrics and /healthz\n"
-        with suppress(GatekeeperError):
-            status = await self._status()
-            if path == b"/metrics":
-                return "200 OK", await self._exposition(status)
-            if status.ready:
-                return "200 OK", b"ok\n"
-        return "503 Service Unavailable", b"not every process answers\n"
-
-    async def _exposition(self, status: messages.Status) -> bytes:
+    async def exposition(self, status: messages.Status) -> bytes:
         from prometheus_client import CollectorRegistry, generate_latest  # slow to import
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 

@@ -7,7 +7,7 @@ from ipaddress import ip_address
 
 from gatekeeper import limits
 from gatekeeper.control.chaining import CorporateProxy
-from gatekeeper.control.connecting import connection
+from gatekeeper.control.connecting import LOOPBACK, connection
 from gatekeeper.ipc import messages
 from gatekeeper.ipc.wire import UpstreamFailed
 from gatekeeper.linux.files import Descriptor
@@ -45,7 +45,7 @@ class ServiceDialer:
 
     async def _addresses(self, host: str) -> tuple[Address, ...]:
         if host == LOCALHOST:
-            return ip_address("127.0.0.1"), ip_address("::1")
+            return LOOPBACK
         if is_address(host):
             return (ip_address(host),)
         found = await self._lookups.find(host, 1, lambda: None)

@@ -136,7 +136,3 @@ class ApprovalsChanged(Message, frozen=True):
 
 class GetDenials(Message, frozen=True):
     sandbox: Id
-
-
-class Denials(Message, frozen=True):
-    denials: Descriptor  # a JSON array

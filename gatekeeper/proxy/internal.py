@@ -32,8 +32,8 @@ class Pages:
             case [""]:
                 return json_response(200, _overview(self._judge))
             case ["denials"]:
-                reply = await self._control.call(messages.GetDenials(self._judge.sandbox.id), messages.Denials)
-                return json_response(200, {"denials": msgspec.Raw(reply.denials.read_all())})
+                reply = await self._control.call(messages.GetDenials(self._judge.sandbox.id), messages.Listing)
+                return json_response(200, {"denials": msgspec.Raw(reply.rows.read_all())})
             case ["approvals", approval] if len(approval) <= 64:
                 try:
                     seconds = _wait(request)

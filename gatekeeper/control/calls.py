@@ -1,0 +1,94 @@
+"""Everything that the other workers can ask of control."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from msgspec.structs import asdict
+
+from gatekeeper.ipc import messages
+from gatekeeper.ipc.channel import Handlers
+from gatekeeper.policy.model import Refused, refusal
+from gatekeeper.policy.people import Decider
+
+if TYPE_CHECKING:
+    from gatekeeper.control.__main__ import Control
+
+
+class PeerCalls:
+    def __init__(self, control: "Control") -> None:
+        self._control = control
+        self._sandbox = control.sandbox
+
+    def by_role(self) -> dict[messages.Role, Handlers]:
+        return {
+            "proxy": {
+                messages.Dial: self._dial_to_server,
+                messages.Denial: self._denial,
+                messages.Ask: self._ask_without_credential,
+                messages.Spend: partial(self._spend, may_waive=True),
+                messages.Resolve: self._resolve,
+                messages.FindName: self._find_name,
+                messages.GetApproval: self._get_approval,
+                messages.GetDenials: self._get_denials,
+            },
+            "broker": {
+                messages.GetApproval: self._get_approval,
+                messages.Dial: self._dial,
+                messages.DialService: self._dial_service,
+                messages.Denial: self._denial,
+                messages.Ask: self._ask,
+                messages.Spend: partial(self._spend, may_waive=False),
+            },
+            "chat": {messages.Click: self._click, messages.GetApprovals: self._get_approvals},
+        }
+
+    async def _click(self, message: messages.Click) -> None:
+        decider = Decider("page" if message.channel is None else "chat", message.who)
+        await self._control.office.desk.decide(message.decision, decider, message.channel)
+
+    async def _get_approvals(self, message: messages.GetApprovals) -> messages.Listing:
+        found = await self._control.office.desk.visible_to(message.person, message.approval)
+        return messages.Listing.of(found)
+
+    async def _resolve(self, message: messages.Resolve) -> messages.PoolEntry:
+        return messages.PoolEntry(message.name, await self._sandbox(message.sandbox).names.admit(message.name))
+
+    async def _find_name(self, message: messages.FindName) -> messages.PoolEntry:
+        return messages.PoolEntry(self._sandbox(message.sandbox).names.name_at(message.address), message.address)
+
+    async def _dial(self, message: messages.Dial) -> messages.Dialled:
+        return await self._sandbox(message.sandbox).dialer.dial(message)
+
+    async def _dial_service(self, message: messages.DialService) -> messages.Dialled:
+        return await self._control.services.dial(message)
+
+    async def _dial_to_server(self, message: messages.Dial) -> messages.Dialled:
+        if message.forwarded:  # whoever holds that connection can ask for any host
+            raise Refused(refusal("only the broker may talk to the corporate proxy", severity="critical"))
+        return await self._dial(message)
+
+    async def _ask(self, message: messages.Ask) -> messages.Answer:
+        return await self._sandbox(message.sandbox).ask(message)
+
+    async def _ask_without_credential(self, message: messages.Ask) -> messages.Answer:
+        # Otherwise a faulty proxy could show the approver one body and have the broker send another.
+        if message.credential is not None:
+            raise Refused(refusal("only the broker may ask for the use of a credential", severity="critical"))
+        return await self._ask(message)
+
+    async def _spend(self, message: messages.Spend, *, may_waive: bool) -> messages.Spent:
+        """Observing never lets a credential be used past a budget."""
+        return self._sandbox(message.sandbox).spending.spend(message, may_waive=may_waive)
+
+    async def _get_approval(self, message: messages.GetApproval) -> messages.ApprovalStatus:
+        return await self._sandbox(message.sandbox).approvals.status(message.approval)
+
+    async def _denial(self, message: messages.Denial) -> None:
+        self._sandbox(message.sandbox).note(message)
+
+    async def _get_denials(self, message: messages.GetDenials) -> messages.Listing:
+        denials = [
+            {name: value for name, value in asdict(denial).items() if value is not None}
+            for denial in self._sandbox(message.sandbox).denials
+        ]
+        return messages.Listing.of(denials)
