@@ -8,10 +8,14 @@ from gatekeeper.broker.scrubber import Scrubber
 from gatekeeper.ipc.wire import UpstreamFailed
 
 _FINAL, _RESERVED, _CONTROL, _MASKED = 0x80, 0x70, 0x08, 0x80
+_FRAMES_AT_ONCE = 1024
 
 
 class FrameScrubber:
+    """`backlog` says that `feed` has more to give, even without new input."""
+
     def __init__(self, scrubber: Scrubber) -> None:
+        self.backlog = False
         self._scrubber = scrubber
         self._unread = b""
         self._remaining: int | None = None  # of the data frame being read
@@ -21,7 +25,8 @@ class FrameScrubber:
     def feed(self, data: bytes, *, last: bool) -> bytes:
         """Fragments that arrive together are scrubbed as one, so that many tiny ones cost little."""
         view, written, gathered = memoryview(self._unread + data), [], bytearray()
-        while True:
+        self.backlog = False
+        for _ in range(_FRAMES_AT_ONCE):
             if self._remaining is None:
                 header = _header(view)
                 if header is None:
@@ -44,6 +49,8 @@ class FrameScrubber:
             if self._remaining:
                 break
             self._remaining = None
+        else:
+            self.backlog = True
         self._unread = bytes(view)
         return b"".join([*written, self._fragment(gathered, ends_message=False)])
 

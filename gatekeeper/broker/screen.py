@@ -25,12 +25,12 @@ _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 def screen(scrubber: Scrubber, response: Response, body: Body) -> tuple[Response, Body]:
     is_usual = response.status != 101 and not _NOT_PLAIN.search(response.lines.lower())
     if is_usual and not scrubber.finds(response.reason + response.lines):
-        return response, _Scrubbed(body, scrubber, scrubber)
+        return response, _Scrubbed(body, scrubber)
 
     headers = _scrub_fields(scrubber, response.headers)
     reason = scrubber.whole(response.reason)
     if response.status == 101:
-        return Response.of(101, reason, headers), _Scrubbed(body, scrubber, FrameScrubber(scrubber))
+        return Response.of(101, reason, headers), _Messages(body, scrubber, FrameScrubber(scrubber))
     listed = (value for name, value in response.headers if name.lower() == b"content-encoding")
     codings = [
         c for value in listed for part in value.lower().split(b",") if (c := part.strip()) not in (b"", b"identity")
@@ -43,8 +43,8 @@ def screen(scrubber: Scrubber, response: Response, body: Body) -> tuple[Response
     kinds = (value for name, value in response.headers if name.lower() == b"content-type")
     if response.status == 200 and not body.done and any(map(_ENVELOPED.fullmatch, kinds)):
         headers = [field for field in headers if field[0].lower() != b"content-length"]
-        return Response.of(200, reason, headers), _Messages(body, scrubber)
-    return Response.of(response.status, reason, headers), _Scrubbed(body, scrubber, scrubber)
+        return Response.of(200, reason, headers), _Messages(body, scrubber, EnvelopeScrubber(scrubber))
+    return Response.of(response.status, reason, headers), _Scrubbed(body, scrubber)
 
 
 def _scrub_fields(scrubber: Scrubber, fields: Headers) -> Headers:
@@ -52,20 +52,19 @@ def _scrub_fields(scrubber: Scrubber, fields: Headers) -> Headers:
 
 
 class _Scrubbed:
-    def __init__(self, source: Body, scrubber: Scrubber, content: Scrubber | FrameScrubber) -> None:
+    def __init__(self, source: Body, scrubber: Scrubber) -> None:
         self.sized = source.sized
         self.done = source.done
         self.trailers: Headers = []
         self._source = source
         self._scrubber = scrubber
-        self._content = content
 
     def take(self) -> bytes:
         data = self._source.take()
         self.done = self._source.done
         if self._source.trailers:
             self.trailers = _scrub_fields(self._scrubber, self._source.trailers)
-        return self._content.feed(data, last=self.done)
+        return self._scrubber.feed(data, last=self.done)
 
     async def wait(self) -> None:
         await self._source.wait()
@@ -75,20 +74,20 @@ class _Messages:
     sized = False
     done = False
 
-    def __init__(self, source: Body, scrubber: Scrubber) -> None:
+    def __init__(self, source: Body, scrubber: Scrubber, framing: EnvelopeScrubber | FrameScrubber) -> None:
         self.trailers: Headers = []
         self._source = source
         self._scrubber = scrubber
-        self._envelopes = EnvelopeScrubber(scrubber)
+        self._framing = framing
 
     def take(self) -> bytes:
-        data = self._envelopes.feed(b"" if self._envelopes.backlog else self._source.take(), last=self._source.done)
-        if self._source.done and not self._envelopes.backlog:
+        data = self._framing.feed(b"" if self._framing.backlog else self._source.take(), last=self._source.done)
+        if self._source.done and not self._framing.backlog:
             self.done, self.trailers = True, _scrub_fields(self._scrubber, self._source.trailers)
         return data
 
     async def wait(self) -> None:
-        await (asyncio.sleep(0) if self._envelopes.backlog else self._source.wait())
+        await (asyncio.sleep(0) if self._framing.backlog else self._source.wait())
 
 
 class _Inflated:

@@ -21,8 +21,15 @@ def frame(first, payload):
 
 
 def scrub(pieces):
+    return b"".join(slices(pieces))
+
+
+def slices(pieces):
     frames = FrameScrubber(Scrubber([SECRET], lambda: None))
-    return b"".join([frames.feed(piece, last=False) for piece in pieces])
+    for piece in pieces:
+        yield frames.feed(piece, last=False)
+        while frames.backlog:
+            yield frames.feed(b"", last=False)
 
 
 def messages(data):
@@ -83,7 +90,14 @@ def test_a_damaged_stream_delivers_no_secret(pieces):
     assert SECRET not in passed
 
 
-def test_many_tiny_fragments_are_scrubbed_as_one():
+def test_many_tiny_fragments_are_scrubbed_together():
     text = b"a" * 5000 + SECRET
     data = frame(TEXT, b"") + b"".join(frame(0, b"") + frame(0, bytes([byte])) for byte in text) + frame(FINAL, b"")
-    assert scrub([data]) == frame(FINAL | TEXT, text.replace(SECRET, MASK))
+    assert messages(scrub([data])) == [(TEXT, text.replace(SECRET, MASK))]
+    assert len(scrub([data])) < len(text) + 50
+
+
+@pytest.mark.parametrize("kind", [TEXT, PING])
+def test_many_tiny_messages_are_scrubbed_a_slice_at_a_time(kind):
+    found = [messages(each) for each in slices([frame(FINAL | kind, SECRET) * 2500])]
+    assert found == [[(kind, MASK)] * count for count in (1024, 1024, 452)]

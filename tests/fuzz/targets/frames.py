@@ -22,6 +22,8 @@ def check(data):
         try:
             for piece in pieces:
                 passed += frames.feed(piece, last=False)
+                while frames.backlog:
+                    passed += frames.feed(b"", last=False)
         except UpstreamFailed:
             assert _rewritten(data) != data, "well-formed frames were refused"
             continue
