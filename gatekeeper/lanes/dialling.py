@@ -54,7 +54,7 @@ class Dials:
 
     def record_abandoned(self, crossing: Crossing, verdict: Verdict) -> None:
         """Write both lines for an allowed crossing whose client did not wait for a connection."""
-        crossing.error = ABANDONED
+        crossing.error = crossing.error or ABANDONED
         with suppress(GatekeeperError):  # there is nobody left to refuse
             self._recorder.allowed(crossing, verdict)
         self._recorder.finished(crossing)

@@ -14,6 +14,10 @@ class NotTaken(UpstreamFailed):
     """The server said that it did not act on the request, so any method may be sent again (RFC 9113, 8.7)."""
 
 
+class NotSent(UpstreamFailed):
+    """An idle connection ended, or spoke, before any of the request was written to it."""
+
+
 class Origin(Struct, frozen=True):
     """Where a connection was aimed."""
 

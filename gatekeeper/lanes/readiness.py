@@ -5,10 +5,12 @@ reset itself never.
 """
 
 import asyncio
+import logging
 import select
 from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
+_log = logging.getLogger(__name__)
 _EVENTS_PER_TURN = 256
 
 
@@ -51,10 +53,13 @@ class Readiness:
 
     def _call_back(self) -> None:
         for descriptor, events in self._poll.poll(0, _EVENTS_PER_TURN):
-            if events & ~select.EPOLLOUT and (reader := self._readers.get(descriptor)):
-                reader()
-            if events & ~select.EPOLLIN and (writer := self._writers.get(descriptor)):
-                writer()
+            try:
+                if events & ~select.EPOLLOUT and (reader := self._readers.get(descriptor)):
+                    reader()
+                if events & ~select.EPOLLIN and (writer := self._writers.get(descriptor)):
+                    writer()
+            except Exception:  # the other sockets are still served
+                _log.exception("a socket's callback failed")
 
 
 _of_loop = WeakKeyDictionary[asyncio.AbstractEventLoop, Readiness]()

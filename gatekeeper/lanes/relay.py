@@ -16,7 +16,7 @@ from gatekeeper.ipc.wire import UpstreamFailed
 from gatekeeper.lanes import replies
 from gatekeeper.lanes.agreement import agreed_request
 from gatekeeper.lanes.asking import Asker, Waiter
-from gatekeeper.lanes.exchange import Call, Exchange, NotTaken, Origin, Response
+from gatekeeper.lanes.exchange import Call, Exchange, NotSent, NotTaken, Origin, Response
 from gatekeeper.lanes.fairness import Buffers, Pace
 from gatekeeper.lanes.metering import Meter, size_of
 from gatekeeper.lanes.passages import Passages
@@ -175,7 +175,8 @@ class Relay(ABC):
             try:
                 await next_turn()  # every request that has arrived is judged, and then each is recorded
             except asyncio.CancelledError:
-                self.upstreams.dials.record_abandoned(copy(crossing), verdict)
+                if crossing.error is None:  # or else a review has recorded its refusal
+                    self.upstreams.dials.record_abandoned(copy(crossing), verdict)
                 raise
         body = upload.body()
         meter = self.meter(request.host, request.port, verdict, crossing) if verdict.budgets else None
@@ -209,7 +210,7 @@ class Relay(ABC):
                     call = self.upstreams.reuse(route, repeatable=repeatable)
                 except UpstreamFailed as error:
                     stale = call.reused and not call.heard and not error.timed_out
-                    if attempt >= limits.SEND_ATTEMPTS or not (repeatable and stale):
+                    if attempt >= limits.SEND_ATTEMPTS or not ((repeatable and stale) or isinstance(error, NotSent)):
                         raise
                     self._start_again(crossing, "the server had closed the idle connection")
                     call = None

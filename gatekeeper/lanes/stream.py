@@ -74,8 +74,8 @@ class Stream(asyncio.Protocol):
     async def over(sock: socket.socket, fault: Fault, first: bytes = b"", buffers: Buffers | None = None) -> "Stream":
         """Take over a connected socket, and the bytes already read from it."""
         stream = Stream(fault, buffers)
-        stream.put_back(first)
         await asyncio.get_running_loop().connect_accepted_socket(lambda: stream, sock)
+        stream.put_back(first)
         return stream
 
     @staticmethod
@@ -129,6 +129,8 @@ class Stream(asyncio.Protocol):
         if data:
             self._received.insert(0, data)
             self.buffered += len(data)
+            if self.buffered > limits.UNCOUNTED_BYTES:
+                self._count()
 
     async def wait(self, deadline: float | None = None) -> bool:
         """Wait until there is something to take. False at a clean end."""

@@ -39,10 +39,8 @@ class Transfer(Struct):
             sink = await self._call.start(request, body, silence)
             if invite_body and not body.done:
                 await self._exchange.send_interim(CONTINUE)
-            if first := body.take():
-                self._crossing.bytes_sent += len(first)
-                sink.write(first)
-            if body.done and len(first) < _SMALL_BODY_BYTES:
+            self._crossing.bytes_sent += (first := _move(body, sink))
+            if body.done and first < _SMALL_BODY_BYTES:
                 sent = await self._upload(request, body, sink)
                 await self._download(request)
                 complete = sent
@@ -56,7 +54,7 @@ class Transfer(Struct):
             self._call.release(complete=complete)
 
     async def _both_ways(self, request: Request, body: Body, sink: Sink) -> bool:
-        upload = asyncio.create_task(self._upload(request, body, sink))
+        upload = self._start_upload(request, body, sink)
         download = asyncio.create_task(self._download(request))
         try:
             await asyncio.wait((upload, download), return_when=asyncio.FIRST_COMPLETED)
@@ -71,15 +69,23 @@ class Transfer(Struct):
         finally:
             await _cancel(upload, download)
 
-    async def _upload(self, request: Request, body: Body, sink: Sink) -> bool:
-        """False if the server stopped listening. It may have answered first."""
+    def _start_upload(self, request: Request, body: Body, sink: Sink) -> asyncio.Task[bool]:
+        return asyncio.create_task(self._upload(request, body, sink, asyncio.current_task()))
+
+    async def _upload(
+        self, request: Request, body: Body, sink: Sink, owner: asyncio.Task[object] | None = None
+    ) -> bool:
+        """False if the server stopped listening, perhaps after answering.
+
+        It also stops once its `owner` is cancelled, which would pass that on only a turn later.
+        """
         try:
-            while not body.done:
+            while not (body.done or (owner and owner.cancelling())):
                 await sink.flush()
                 await body.wait()
-                data = body.take()
-                self._crossing.bytes_sent += len(data)
-                sink.write(data)
+                self._crossing.bytes_sent += _move(body, sink)
+            if owner and owner.cancelling():
+                return False
             trailers = body.trailers
             if trailers:
                 trailers = passable_trailers(request, trailers) if self.pass_trailers else []
@@ -109,7 +115,7 @@ class Transfer(Struct):
             raise UpstreamFailed("the server switched protocols without being asked")
         from_client, to_client = self._exchange.switch_protocols(response)
         from_client = self._metered(from_client) if self._metered else from_client
-        upload = asyncio.create_task(self._upload(request, from_client, self._call.switched_sink()))
+        upload = self._start_upload(request, from_client, self._call.switched_sink())
         download = asyncio.create_task(self._pass_on(body, to_client))
         try:
             await asyncio.wait((upload, download), return_when=asyncio.FIRST_COMPLETED)
@@ -121,9 +127,7 @@ class Transfer(Struct):
 
     async def _pass_on(self, body: Body, sink: Sink) -> None:
         while True:
-            data = body.take()
-            self._crossing.bytes_received += len(data)
-            sink.write(data)
+            self._crossing.bytes_received += _move(body, sink)
             if body.done:
                 break
             await sink.flush()
@@ -131,6 +135,13 @@ class Transfer(Struct):
         if not sink.end(body.trailers):
             await sink.flush()
         self._answered = True
+
+
+def _move(body: Body, sink: Sink) -> int:
+    """Apart from its callers, so that none of them holds the bytes while it waits."""
+    if data := body.take():
+        sink.write(data)
+    return len(data)
 
 
 async def _cancel(*tasks: asyncio.Task[object]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from gatekeeper.ipc.wire import UpstreamFailed
-from gatekeeper.lanes.exchange import NO_BODY, ArrivedBody, Body, Response, Sink
+from gatekeeper.lanes.exchange import NO_BODY, ArrivedBody, Body, NotSent, Response, Sink
 from gatekeeper.lanes.http1 import bodies, heads, usual
 from gatekeeper.lanes.stream import Stream
 from gatekeeper.policy.model import Request
@@ -28,6 +28,8 @@ class Http1Call(Struct):
 
     async def start(self, request: Request, body: Body, silence: float) -> Sink:
         stream = self._stream
+        if self.reused and not stream.idle:
+            raise NotSent("the server had closed the idle connection")
         stream.silence = silence
         self._method = request.method
         extra = b"" if body.sized else b"Transfer-Encoding: chunked\r\n"

@@ -112,6 +112,7 @@ class _Server:
                 if (unusual := await self._read_request(deadline)) is None:
                     return
                 exchange = unusual
+            del data  # it may hold much of a body, which would not be counted
             if turn.crowded:
                 await next_turn()  # every head that has arrived is read, and then each is judged
             self._current = exchange
