@@ -14,6 +14,7 @@ INTERIM_RESPONSES = 16
 PATH_READINGS = 32
 STREAM_BUFFER_BYTES = 256 * KIB  # reading stops once this much is waiting
 UNCOUNTED_BYTES = 32 * KIB  # of them, what does not count against the sandbox's `limits.buffered`
+EFFORT_SECONDS = 0.01  # of parsing and judging for one sandbox, before the others get a turn
 DISCARDED_BODY_BYTES = 64 * MIB  # read from a refused upload, so that its sender gets to see the refusal
 HTTP2_STREAMS = 256  # at once, on one connection
 HTTP2_FIRST_WINDOW_BYTES = 64 * KIB - 1  # what any stream may have waiting: the protocol's default

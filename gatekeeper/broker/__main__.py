@@ -54,7 +54,7 @@ class BrokeredSandbox:
 
     async def _serve(self, sock: socket.socket, origin: Origin, *, http2: bool) -> None:
         with sock:
-            stream = await Stream.over(sock, ClientFailed, buffers=self.relay.upstreams.allowance.buffers)
+            stream = await Stream.over(sock, ClientFailed, allowance=self.relay.upstreams.allowance)
             on_malformed = partial(self.relay.recorder.refused, Crossing("http", origin.host, origin.port))
             handle = partial(self.relay.handle, origin=origin)
             if http2:

@@ -1,7 +1,7 @@
-"""What one sandbox's connections share, so that opening more of them does not buy more memory."""
+"""What one sandbox's connections share, so that opening more of them does not buy more memory or time."""
 
 from gatekeeper import limits
-from gatekeeper.lanes.fairness import Buffers
+from gatekeeper.lanes.fairness import Buffers, Effort
 
 
 class Share:
@@ -24,6 +24,7 @@ class Share:
 class Allowance:
     def __init__(self, buffers: Buffers | None = None) -> None:
         self.buffers = buffers
+        self.effort = Effort()
         self.streams = Share(limits.HTTP2_SANDBOX_STREAMS)
         self.window_bytes = Share(limits.HTTP2_SANDBOX_WINDOW_BYTES)
         self.kept_bytes = Share(limits.SPOOLED_BYTES)

@@ -1,7 +1,11 @@
 """Keeping one sandbox from taking a process's memory or time from the others."""
 
+import asyncio
 import time
 from collections.abc import Callable
+
+from gatekeeper import limits
+from gatekeeper.tasks import next_turn
 
 
 class Buffers:
@@ -20,6 +24,31 @@ class Buffers:
         reason = f"the sandbox's connections have more than {self._most()} bytes waiting to be read"
         self._overflowed(reason)
         return reason
+
+
+class Effort:
+    """The time that a sandbox's input has taken since the others last had a turn, over all its connections."""
+
+    def __init__(self) -> None:
+        self.is_spent = False
+        self._seconds = 0.0
+        self._is_renewing = False
+
+    def charge(self, began: float) -> None:
+        """For the work done since a reading of `time.perf_counter`."""
+        self._seconds += time.perf_counter() - began
+        self.is_spent = self._seconds > limits.EFFORT_SECONDS
+
+    async def wait(self) -> None:
+        """The renewal is queued behind those who have just worked, so the sandbox's connections take turns too."""
+        while self.is_spent:
+            if not self._is_renewing:
+                self._is_renewing = True
+                asyncio.get_running_loop().call_soon(self._renew)
+            await next_turn()
+
+    def _renew(self) -> None:
+        self._seconds, self.is_spent, self._is_renewing = 0, False, False
 
 
 class Pace:

@@ -49,6 +49,7 @@ class Relay(ABC):
         self.passages = Passages(judge, recorder)
         upstreams.allowance.buffers = Buffers(lambda: judge.policy.config.limits.buffered, self._overflowed)
         self._pace = Pace()
+        self._effort = upstreams.allowance.effort
         self._turn = current_turn()
         self._control = control
         self._in_progress = 0
@@ -115,12 +116,14 @@ class Relay(ABC):
         """`allow` or `ask`, after reading as much of the body as the rules need. Raises Refused."""
         content = upload.content = upload.content or Content(request)
         while True:
-            site = self.judge.site(request.host, request.port)
+            site, began = self.judge.site(request.host, request.port), time.perf_counter()
             try:
                 verdict = site.judge_request(content, time.time())
                 break
             except BodyNeeded as needed:
                 await upload.supply(content, needed, self.judge.policy.config.max_parsed_body)
+                await self._effort.wait()
+        self._effort.charge(began)
         if site.reads_content or content.target:
             crossing.details = content.details()
         if verdict.decision == "deny":

@@ -6,19 +6,22 @@ import os
 import socket
 import ssl
 import struct
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, cast
 
 from gatekeeper import limits
 from gatekeeper.ipc.wire import UpstreamFailed
-from gatekeeper.lanes.fairness import Buffers
+from gatekeeper.lanes.allowance import Allowance
+from gatekeeper.lanes.fairness import Effort
 from gatekeeper.lanes.hangup import HangupWatch
 from gatekeeper.lanes.tls import Tls, described
 from gatekeeper.lanes.turns import current_turn
 
 _NO_LINGER = struct.pack("ii", 1, 0)
 _SMALL_BYTES = 16 * limits.KIB  # less than this waits for the end of the loop's turn, to leave with others
+_CHEAP_BYTES = 2 * limits.KIB  # decrypted at once, however small their records
 _PIECES = 1024  # more than this are joined, since each costs far more than a byte or two
 
 
@@ -43,8 +46,9 @@ class Stream(asyncio.Protocol):
 
     _transport: asyncio.Transport
 
-    def __init__(self, fault: Fault, buffers: Buffers | None = None) -> None:
-        self._buffers = buffers
+    def __init__(self, fault: Fault, allowance: Allowance | None = None) -> None:
+        self._buffers = allowance.buffers if allowance else None
+        self.effort = allowance.effort if allowance else Effort()
         self._counted = 0
         self.fault = fault
         self.buffered = 0
@@ -53,6 +57,7 @@ class Stream(asyncio.Protocol):
         self.silence = limits.SILENCE_SECONDS
         self._loop = asyncio.get_running_loop()
         self._received: list[bytes] = []
+        self._put_off = b""  # ciphertext that came when the sandbox's effort was spent
         self._unsent: list[bytes] = []
         self._unsent_bytes = 0
         self.turn = current_turn()
@@ -71,9 +76,11 @@ class Stream(asyncio.Protocol):
         self._lost = asyncio.Event()
 
     @staticmethod
-    async def over(sock: socket.socket, fault: Fault, first: bytes = b"", buffers: Buffers | None = None) -> "Stream":
+    async def over(
+        sock: socket.socket, fault: Fault, first: bytes = b"", allowance: Allowance | None = None
+    ) -> "Stream":
         """Take over a connected socket, and the bytes already read from it."""
-        stream = Stream(fault, buffers)
+        stream = Stream(fault, allowance)
         await asyncio.get_running_loop().connect_accepted_socket(lambda: stream, sock)
         stream.put_back(first)
         return stream
@@ -86,7 +93,7 @@ class Stream(asyncio.Protocol):
     @property
     def idle(self) -> bool:
         """Open, with nothing waiting to be read."""
-        return not (self.ended or self.buffered or self._closed)
+        return not (self.ended or self.buffered or self._put_off or self._closed)
 
     @property
     def closed(self) -> bool:
@@ -134,16 +141,17 @@ class Stream(asyncio.Protocol):
 
     async def wait(self, deadline: float | None = None) -> bool:
         """Wait until there is something to take. False at a clean end."""
-        while not self.buffered:
+        while not self.buffered or self.effort.is_spent:
+            if self.buffered or self._put_off:
+                await self.effort.wait()
+                self._catch_up()
+                continue
             if self.ended:
                 if self._failure:
                     raise self.fault(self._failure)
                 return False
             if self._reading_paused:
-                self._reading_paused = False
-                self._transport.resume_reading()
-                if self._hangup is not None:
-                    self._hangup.stop()
+                self.read_on()
             self._deadline = deadline
             silent_at = self._last_active + self.silence
             if self._timer is None or self._timer_at > (deadline or silent_at) or self._writer or self._closed:
@@ -155,6 +163,14 @@ class Stream(asyncio.Protocol):
                 self._reader = self._deadline = None
                 self.turn.woken = 0
         return True
+
+    def read_on(self) -> None:
+        """Go back to the socket, if its bytes had been held back."""
+        if self._reading_paused and not self._closed:
+            self._reading_paused = False
+            self._transport.resume_reading()
+            if self._hangup is not None:
+                self._hangup.stop()
 
     def write(self, data: bytes) -> None:
         """Queue bytes for the next `send` or `flush`."""
@@ -262,7 +278,15 @@ class Stream(asyncio.Protocol):
             return
         self._last_active = self._loop.time()
         if (tls := self._tls) is not None:
-            data = tls.decrypt(data)
+            if len(data) <= _CHEAP_BYTES:
+                data = tls.decrypt(data)
+            elif self.effort.is_spent and not self._closed:
+                self._put_off, data = data, b""
+                self._hold_back()
+            else:
+                began = time.perf_counter()
+                data = tls.decrypt(data)
+                self.effort.charge(began)
             if tls.ended:
                 self._failure, self.ended = tls.failure or self._failure, True
         if data:
@@ -275,13 +299,22 @@ class Stream(asyncio.Protocol):
         if (reader := self._reader) is not None and not reader.done():
             self.turn.wake(reader)
 
+    def _catch_up(self) -> None:
+        if data := self._put_off:
+            self._put_off = b""
+            self.read_on()
+            self.data_received(data)
+            if self._counted:
+                self._count()
+
     def _hold_back(self) -> None:
-        if self.buffered >= limits.STREAM_BUFFER_BYTES and not self._reading_paused and not self._closed:
+        is_full = self._put_off or self.buffered >= limits.STREAM_BUFFER_BYTES
+        if is_full and not self._reading_paused and not self._closed:
             self._reading_paused = True
             self._transport.pause_reading()
             if self._hangup is not None:
                 self._hangup.start()
-        if self._reader is None:
+        if self._reader is None or self._put_off:
             self._count()
 
     def eof_received(self) -> bool:
@@ -299,6 +332,7 @@ class Stream(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         self._closed = True
+        self._catch_up()
         if error is not None and self.fault is UpstreamFailed:
             self._read_last_words()
         if not self.ended:
@@ -369,12 +403,13 @@ class Stream(asyncio.Protocol):
         """Tell the sandbox's account what waits here, in both directions."""
         if self._buffers is None:
             return
-        unread = self.buffered if self.buffered > limits.UNCOUNTED_BYTES else 0
-        held = 0 if self._transport.is_closing() and not self._writing_paused else unread
+        unread = self.buffered + len(self._put_off)
+        is_over = self._transport.is_closing() and not self._writing_paused
+        held = 0 if is_over or unread <= limits.UNCOUNTED_BYTES else unread
         held += self._transport.get_write_buffer_size() if self._writing_paused else 0
         problem, self._counted = self._buffers.change(held - self._counted), held
         if problem is not None:
-            self._failure, self.ended, self.buffered = problem, True, 0
+            self._failure, self.ended, self.buffered, self._put_off = problem, True, 0, b""
             self._received.clear()
             self._buffers.change(-held)
             self._buffers, self._counted = None, 0
@@ -427,7 +462,7 @@ class Stream(asyncio.Protocol):
         if self._departing:  # the peer cannot be late with an answer to what has yet to leave
             self._last_active = now
         stalled = self._writer is not None and now >= self._last_active + self.silence
-        about_to_wake = self._reader is not None and self.buffered and not stalled
+        about_to_wake = self._reader is not None and (self.buffered or self._put_off) and not stalled
         if now < self._due() or about_to_wake:
             self._watch_clock()
         elif self._reader is not None and not self._reader.done() and not (stalled and self._deadline):

@@ -90,7 +90,7 @@ class Upstreams:
             dialled = await self.dials.dial(
                 request.host, request.port, route.verdict, crossing, forwarded=route.forwarded
             )
-            stream = await Stream.over(dialled.socket.into_socket(), UpstreamFailed, buffers=self.allowance.buffers)
+            stream = await Stream.over(dialled.socket.into_socket(), UpstreamFailed, allowance=self.allowance)
         except BaseException:
             settle()
             raise

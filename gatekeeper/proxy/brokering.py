@@ -32,7 +32,7 @@ class BrokerLanes:
     def __init__(self, broker: Peer, sandbox: str, allowance: Allowance) -> None:
         self._broker = broker
         self._sandbox = sandbox
-        self._buffers = allowance.buffers
+        self._allowance = allowance
         self._idle = IdleStreams()
         self._shared = SharedConnections(allowance)
         self._opening = asyncio.Lock()
@@ -81,7 +81,7 @@ class BrokerLanes:
         near, far = socket_pair(socket.SOCK_STREAM)
         lane = messages.OpenLane(self._sandbox, origin.scheme, origin.host, origin.port, http2, far)
         await self._broker.call(lane, Done)
-        return await Stream.over(near.into_socket(), UpstreamFailed, buffers=self._buffers)
+        return await Stream.over(near.into_socket(), UpstreamFailed, allowance=self._allowance)
 
 
 async def _pass_on_leaving(exchange: Exchange, body: Body, lane: Stream) -> None:

@@ -107,7 +107,7 @@ class Connection:
             raise Refused(refusal("the client sent nothing", advice, "low"))
 
     async def _stream(self, first: bytes) -> Stream:
-        return await Stream.over(self._sock, ClientFailed, first, self._relay.upstreams.allowance.buffers)
+        return await Stream.over(self._sock, ClientFailed, first, self._relay.upstreams.allowance)
 
     async def _serve_tls(self, first: bytes) -> None:
         site, reader = self._site, hello.HelloReader()

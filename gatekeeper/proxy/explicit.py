@@ -39,7 +39,7 @@ class ExplicitProxy:
             if not (more := await receive(sock, deadline)):
                 return
             data += more
-        stream = await Stream.over(sock, ClientFailed, data, self._relay.upstreams.allowance.buffers)
+        stream = await Stream.over(sock, ClientFailed, data, self._relay.upstreams.allowance)
         await server.serve(stream, self._forward, self._record_malformed)
 
     async def _connect(self, sock: socket.socket, request: bytes, early: bytes) -> None:

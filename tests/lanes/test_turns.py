@@ -11,6 +11,7 @@ import pytest
 import uvloop
 
 from gatekeeper.ipc import messages
+from gatekeeper.lanes.allowance import Allowance
 from gatekeeper.lanes.exchange import Origin
 from gatekeeper.lanes.fairness import Buffers
 from gatekeeper.lanes.http1 import server
@@ -133,7 +134,7 @@ def test_a_body_that_arrives_with_its_head_is_held_once_and_counted(most, is_clo
 
     async def play():
         (inner, client), overflows = pair(), []
-        stream = await Stream.over(inner, ClientFailed, buffers=Buffers(lambda: most, overflows.append))
+        stream = await Stream.over(inner, ClientFailed, allowance=Allowance(Buffers(lambda: most, overflows.append)))
         serving = asyncio.create_task(server.serve(stream, lambda _: asyncio.Event().wait(), print))
         await turns(2)
         current_turn().crowded = crowded

@@ -12,7 +12,7 @@ MEMORY_SLACK = 24 << 20  # for caches with fixed bounds, and pages that are only
 KEPT_SHARE = 0.15 if allocator_settings() else 0.4  # of what the proxies or the broker grew by
 BLOCK_SLACK = 3000  # less than one for each connection
 READY = "gatekeeper: ready"
-HOSTILE_ACTS = ("queries", "packets", "connections", "requests", "stalled", "slow readers", "turned away")
+HOSTILE_ACTS = ("queries", "packets", "connections", "requests", "crumbs", "stalled", "slow readers", "turned away")
 
 
 def refused_but_delivered(evidence: Evidence):

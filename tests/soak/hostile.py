@@ -27,6 +27,8 @@ _LONGEST_SECONDS = 300
 _STALL_SECONDS = 20
 _BURST = 100
 _PIPELINED = 10
+_HTTP2_START = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"
+_UNKNOWN_FRAME, _TINY_CHUNK = b"\0\0\0\xfa\0\0\0\0\0", b"1\r\nx\r\n"
 
 
 class Hostile:
@@ -37,6 +39,7 @@ class Hostile:
         self._serials = itertools.count()
         self._address = box.resolve(TERMINATED)
         self._stalled, self._slow = deque(), []
+        self._crumbs = {}  # for each connection, what to send next
 
     def dig_in(self):
         for _ in range(self._share):
@@ -51,15 +54,21 @@ class Hostile:
                 for _ in range(4):
                     client.start("GET", self._path("open", "large-"))
                 self._slow.append(client.sock)
+        for _ in range(self._share * 5):
+            upload = self._head(TERMINATED, "open", method="POST", more="Transfer-Encoding: chunked\r\n")
+            for start, crumb in ((_HTTP2_START, _UNKNOWN_FRAME), (upload, _TINY_CHUNK)):
+                sock = socket.create_connection((self._address, 80))
+                sock.sendall(start)
+                self._crumbs[sock] = crumb
         self.did["slow readers"] = sum(bool(sock.recv(1)) for sock in self._slow)
 
     def flood(self):
-        acts = self._query, self._send_packets, self._connect, self._sip, self._stall_afresh
+        acts = self._query, self._send_packets, self._connect, self._sip, self._stall_afresh, self._scatter
         for act in (*[self._request] * self._share, *acts):
             threading.Thread(target=self._repeat, args=[act], daemon=True).start()
 
     def is_at_full_strength(self) -> bool:
-        return all(self.did[act] for act in ("queries", "packets", "connections", "requests", "turned away"))
+        return all(self.did[act] for act in ("queries", "packets", "connections", "requests", "crumbs", "turned away"))
 
     def _repeat(self, act):
         deadline = time.monotonic() + _LONGEST_SECONDS
@@ -138,6 +147,15 @@ class Hostile:
                         return
                     answers += data
                 self.did["requests"] += 2 * _PIPELINED
+
+    def _scatter(self):
+        """Input that costs the most to parse for its size, on many connections at once."""
+        for sock, crumb in self._crumbs.items():
+            with contextlib.suppress(OSError):
+                sent = sock.send(crumb * 10_000, socket.MSG_DONTWAIT)
+                self._crumbs[sock] = crumb[sent % len(crumb) :] + crumb[: sent % len(crumb)]
+                self.did["crumbs"] += sent // len(crumb)
+        time.sleep(0.2)
 
     def _sip(self):
         for sock in self._slow:

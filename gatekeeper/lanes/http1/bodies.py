@@ -1,5 +1,6 @@
 """Heads and bodies on a stream."""
 
+import time
 from collections.abc import Callable
 
 from msgspec import Struct
@@ -71,12 +72,15 @@ class ChunkedBody(_StreamBody):
         self._decoder = ChunkDecoder()
 
     def take(self) -> bytes:
-        if self.done:
+        effort, began = self._stream.effort, time.perf_counter()
+        if self.done or effort.is_spent:
             return b""
         try:
             data = self._decoder.feed(self._stream.take())
         except BadMessage as error:
             raise self._stream.fault(str(error)) from None
+        finally:
+            effort.charge(began)
         if self._decoder.done:
             self.done, self.trailers = True, self._decoder.trailers
             self._stream.put_back(self._decoder.surplus)

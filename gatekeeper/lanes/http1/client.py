@@ -84,6 +84,7 @@ class Http1Call(Struct):
         if not complete:
             self._stream.abort()
         elif self._keep_alive and self._stream.idle:
+            self._stream.read_on()  # to see the server close it
             self._when_idle()
         else:
             self._stream.close()

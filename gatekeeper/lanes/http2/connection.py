@@ -11,6 +11,7 @@ and never reads them can reach the backlog at which it is no longer read from.
 """
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -285,14 +286,7 @@ class Connection:
         reason = "the connection was closed"
         try:
             while not (self.closing and not self.streams) and await self._arrival(idle_seconds):
-                data = self._stream.take()
-                self._stream.put_back(data[_FRAME_BATCH_BYTES:])
-                for event in self.protocol.receive_data(data[:_FRAME_BATCH_BYTES]):
-                    self._dispatch(event)
-                    if on_event is not None:
-                        on_event(event)
-                self.protocol.check_unfinished_frame()
-                self.queue()
+                self._read_frames(on_event)
                 if self._stream.backlog > limits.HTTP2_UNSENT_BYTES:
                     await self._stream.flush()
                 if self._stream.buffered:
@@ -316,6 +310,19 @@ class Connection:
             self.protocol.close_connection(code)
         self._send()
         self._stream.close()
+
+    def _read_frames(self, on_event: Callable[[events.Event], None] | None) -> None:
+        data, began = self._stream.take(), time.perf_counter()
+        self._stream.put_back(data[_FRAME_BATCH_BYTES:])
+        try:
+            for event in self.protocol.receive_data(data[:_FRAME_BATCH_BYTES]):
+                self._dispatch(event)
+                if on_event is not None:
+                    on_event(event)
+        finally:
+            self._stream.effort.charge(began)
+        self.protocol.check_unfinished_frame()
+        self.queue()
 
     async def _arrival(self, idle_seconds: float) -> bool:
         while True:

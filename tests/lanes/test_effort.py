@@ -1,0 +1,149 @@
+"""However many connections a sandbox keeps busy, each turn of the loop gives it only so much time."""
+
+import asyncio
+import ssl
+import time
+from itertools import pairwise
+
+import pytest
+import uvloop
+
+from gatekeeper import limits
+from gatekeeper.certificates import Authority, new_authority
+from gatekeeper.ipc.wire import UpstreamFailed
+from gatekeeper.lanes.allowance import Allowance
+from gatekeeper.lanes.http1.bodies import ChunkedBody
+from gatekeeper.lanes.http1.client import Http1Call
+from gatekeeper.lanes.http2.connection import Connection
+from gatekeeper.lanes.stream import ClientFailed, Stream
+from tests.lanes.test_turns import pair, turns
+
+CONNECTIONS = 8
+TEXT = bytes(range(256)) * 20
+
+
+@pytest.fixture(autouse=True)
+def every_step_spends_the_effort(monkeypatch):
+    monkeypatch.setattr(limits, "EFFORT_SECONDS", 0)
+
+
+@pytest.fixture(scope="module")
+def contexts(tmp_path_factory):
+    authority, leaf = Authority(new_authority("test")), tmp_path_factory.mktemp("leaf") / "leaf.pem"
+    leaf.write_bytes(authority.issue(["a.test"], time.time()))
+    server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    server.load_cert_chain(leaf)
+    return ssl.create_default_context(cadata=authority.pem.decode()), server
+
+
+async def connected(allowance, contexts=None):
+    """The sandbox's stream, and its peer's."""
+    ends = pair()
+    near, far = (
+        await Stream.over(ends[0], UpstreamFailed, allowance=allowance),
+        await Stream.over(ends[1], ClientFailed),
+    )
+    if contexts:
+        await asyncio.gather(near.start_tls(contexts[0], "a.test"), far.start_tls(contexts[1]))
+    return near, far
+
+
+async def read_records(stream, _):
+    await stream.wait()
+    assert stream.take() == TEXT
+
+
+async def read_chunks(stream, _):
+    body, data = ChunkedBody(stream), b""
+    while not body.done:
+        await body.wait()
+        data += body.take()
+    assert data == TEXT
+
+
+async def read_frames(stream, allowance):
+    await Connection(stream, allowance, client_side=True).run(20)
+    assert not stream.ended
+
+
+CHUNKS = b"".join(b"1\r\n%c\r\n" % byte for byte in TEXT) + b"0\r\n\r\n"
+FRAMES = b"\0\0\0\4\0\0\0\0\0" + b"\0\0\0\xfa\0\0\0\0\0" * 500 + b"\0\0\x08\7\0\0\0\0\0" + bytes(8)  # ends with GOAWAY
+
+
+@pytest.mark.parametrize(
+    ("read", "sent"),
+    [(read_records, TEXT), (read_chunks, CHUNKS), (read_frames, FRAMES)],
+    ids=["TLS", "chunks", "HTTP/2"],
+)
+@pytest.mark.parametrize(("sandboxes", "most_in_a_turn"), [(1, 1), (CONNECTIONS, CONNECTIONS)])
+def test_one_sandboxs_connections_take_turns_and_those_of_many_do_not(
+    contexts, read, sent, sandboxes, most_in_a_turn, monkeypatch
+):
+    monkeypatch.setattr("gatekeeper.lanes.turns.CROWD_MEMORY", 0)
+
+    async def play():
+        allowances = [Allowance() for _ in range(sandboxes)] * (CONNECTIONS // sandboxes)
+        ends = [await connected(each, contexts if read is read_records else None) for each in allowances]
+        readers = [asyncio.create_task(read(near, each)) for (near, _), each in zip(ends, allowances, strict=True)]
+        await turns(5)
+        for _, far in ends:
+            far.write(sent)
+            far.send()
+        finished = [0]
+        for _ in range(10 * CONNECTIONS):
+            await turns(1)
+            finished.append(sum(reader.done() for reader in readers))
+        for reader in readers:
+            reader.result()
+        for near, far in ends:
+            near.abort(), far.abort()
+        return max(after - before for before, after in pairwise(finished))
+
+    assert uvloop.run(play()) == most_in_a_turn
+
+
+@pytest.mark.parametrize("notify", [True, False])
+def test_records_that_were_put_off_come_before_the_end(contexts, notify):
+    async def play():
+        near, far = await connected(allowance := Allowance(), contexts)
+        allowance.effort.charge(0)
+        for _ in range(3):
+            far.write(TEXT)
+            far.send()
+            await turns(3)
+        far.close(notify=notify)
+        await turns(3)
+        assert not near.buffered
+        assert not near.idle
+        data = b""
+        while await near.wait():
+            data += near.take()
+        near.abort()
+        return data, near.truncated
+
+    assert uvloop.run(play()) == (TEXT * 3, not notify)
+
+
+@pytest.mark.parametrize("size", [len(TEXT), limits.STREAM_BUFFER_BYTES])
+@pytest.mark.parametrize("is_closed", [True, False])
+def test_a_connection_that_was_held_back_is_watched_again_once_it_is_idle(contexts, size, is_closed):
+    async def play():
+        near, far = await connected(allowance := Allowance(), contexts)
+        if size == len(TEXT):
+            allowance.effort.charge(0)
+        else:
+            limits.EFFORT_SECONDS = float("inf")
+        far.write(bytes(size))
+        far.send()
+        await turns(20)
+        await near.wait()
+        assert len(near.take()) == size
+        Http1Call(near, None, lambda: None).release(complete=True)
+        if is_closed:
+            far.close()
+        await turns(5)
+        is_idle = near.idle
+        near.abort(), far.abort()
+        return is_idle
+
+    assert uvloop.run(play()) != is_closed
