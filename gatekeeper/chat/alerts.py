@@ -7,9 +7,10 @@ import msgspec
 
 from gatekeeper.alert import Alert
 from gatekeeper.chat import layouts
+from gatekeeper.chat.card import listed, on_behalf_of
 from gatekeeper.chat.defusing import excerpt
 from gatekeeper.policy.names import join_authority
-from gatekeeper.text import clipped
+from gatekeeper.text import clipped, counted
 
 _PAGERDUTY_SEVERITIES = {"critical": "critical", "high": "error", "low": "info"}
 _SYSLOG_PRIORITIES = {"critical": 2, "high": 4, "low": 6}
@@ -23,14 +24,13 @@ def lines_of(alert: Alert) -> list[str]:
     if alert.kind == "cut":
         headline = "Sandbox cut off"
     elif alert.merged:
-        headline = f"{alert.count} more {alert.severity} violation{'s' * (alert.count != 1)}, first: {what}"
+        headline = counted(alert.count, f"more {alert.severity} violation") + f", first: {what}"
     else:
         headline = f"{alert.severity.title()} violation{' (observed)' if alert.would else ''}: {what}"
-    who = alert.principal if alert.principal == alert.user else f"{alert.principal} (as {alert.user})"
     facts = {
-        "For": excerpt(who, 100),
+        "For": excerpt(on_behalf_of(alert.principal, alert.user), 100),
         "Sandbox": f"{excerpt(alert.sandbox, 16)} on {excerpt(alert.node, 64)}",
-        "Labels": excerpt(", ".join(f"{key}={value}" for key, value in alert.labels.items()), 150),
+        "Labels": excerpt(listed(alert.labels), 150),
         "Rule": excerpt(alert.rule or "", 100),
         "Credential": excerpt(alert.credential or "", 100),
         "Time": excerpt(alert.time, 30),
@@ -51,12 +51,13 @@ def for_incoming(kind: str, alert: Alert) -> layouts.Payload:
 
 def pagerduty(routing_key: str, alert: Alert) -> layouts.Payload:
     """One incident for each sandbox and severity."""
+    headline, *details = lines_of(alert)
     payload = {
-        "summary": f"gatekeeper: {lines_of(alert)[0]}"[:1024],
+        "summary": f"gatekeeper: {headline}"[:1024],
         "source": alert.node,
         "severity": _PAGERDUTY_SEVERITIES[alert.severity],
         "timestamp": alert.time,
-        "custom_details": {"details": "\n".join(lines_of(alert)[1:]), "record": alert.id},
+        "custom_details": {"details": "\n".join(details), "record": alert.id},
     }
     key = f"gatekeeper/{alert.sandbox}/{alert.severity}"[:255]
     return {"routing_key": routing_key, "event_action": "trigger", "dedup_key": key, "payload": payload}

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from gatekeeper.approval import Approval, Subject, timestamp
-from gatekeeper.chat.defusing import defused, excerpt, shortened, unmarked
+from gatekeeper.chat.defusing import defused, excerpt, in_ascii, shortened, unmarked
 from gatekeeper.policy.names import join_authority
 from gatekeeper.policy.own_keys import KEY_HEADERS
 from gatekeeper.text import counted, span
@@ -62,8 +62,16 @@ def destination_of(subject: Subject) -> str:
 
 
 def target_of(url: str) -> str:
-    """The path and query, in ASCII: a letter that only looks like another matters there."""
-    return ("/" + "".join(url.split("/", 3)[3:])).encode("ascii", "backslashreplace").decode()
+    """The path and query."""
+    return in_ascii("/" + "".join(url.split("/", 3)[3:]))
+
+
+def on_behalf_of(principal: str, user: str) -> str:
+    return principal if principal == user else f"{principal} (as {user})"
+
+
+def listed(labels: dict[str, str]) -> str:
+    return ", ".join(f"{key}={value}" for key, value in labels.items())
 
 
 def notable_headers(subject: Subject) -> list[tuple[str, str]]:
@@ -82,12 +90,10 @@ def card_of(approval: Approval, scale: float = 1) -> Card:
     subject = approval.read_subject()
     method, where = excerpt(verb_of(subject), 20), destination_of(subject)
     action = f"{method} to {where if subject.host_listed else defused(where)}"
-    who = subject.principal if subject.principal == subject.user else f"{subject.principal} (as {subject.user})"
-    labels = ", ".join(f"{key}={value}" for key, value in subject.labels.items())
     facts = [
-        ("For", cut(defused(who), 100)),
+        ("For", cut(defused(on_behalf_of(subject.principal, subject.user)), 100)),
         ("Sandbox", f"{approval.sandbox[:8]} on {cut(unmarked(subject.node), 64)}"),
-        ("Labels", cut(defused(labels), 200)),
+        ("Labels", cut(defused(listed(subject.labels)), 200)),
         ("Rule", cut(unmarked(f"{approval.rule}: {subject.why}"), 260)),
         ("Credential", cut(approval.credential or "none", 130)),
         ("Reason", cut(defused(approval.reason or ""), 200)),

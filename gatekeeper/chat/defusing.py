@@ -22,6 +22,11 @@ def defused(text: str) -> str:
     return _HOST_DOT.sub("[.]", text).replace(":/", "[:]/").replace("@", "[@]")
 
 
+def in_ascii(text: str) -> str:
+    """For a URL, where a letter that only looks like another matters."""
+    return text.encode("ascii", "backslashreplace").decode()
+
+
 def excerpt(text: str, limit: int) -> str:
     """The start of a text, defused. It says if there is more, even where defusing has made room."""
     shown = defused(text[: 4 * limit])

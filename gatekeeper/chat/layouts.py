@@ -13,16 +13,21 @@ _DISCORD_NO_EMBEDS = 4
 _OPEN = "Open the request"
 
 
-def how_to_decide(approval: Approval) -> str:
-    return f"To decide, on that host: gatekeeper approvals show {approval.id}"
+def _footer(approval: Approval, *, says_how: bool) -> str:
+    return (
+        f"To decide, on that host: gatekeeper approvals show {approval.id}" if says_how else f"Approval {approval.id}"
+    )
 
 
 def plain(card: Card, approval: Approval, link: str | None, *, brief: bool = False) -> list[str]:
     """`brief` is for news of a message that cannot be edited."""
-    facts = [f"{name}: {value}" for name, value in card.facts if not brief or name in ("For", "Reason")]
     request = card.request[:1] if brief else [*card.request, *filter(None, [card.note])]
-    last = how_to_decide(approval) if card.pending and link is None else f"Approval {approval.id}"
-    return [f"{card.status}: {card.action}", *request, *facts, last]
+    last = _footer(approval, says_how=card.pending and link is None)
+    return [f"{card.status}: {card.action}", *request, *_facts(card, brief), last]
+
+
+def _facts(card: Card, brief: bool) -> list[str]:
+    return [f"{name}: {value}" for name, value in card.facts if not brief or name in ("For", "Reason")]
 
 
 def slack(approval: Approval, link: str | None, *, buttons: str | None, brief: bool = False) -> Payload:
@@ -36,17 +41,14 @@ def slack(approval: Approval, link: str | None, *, buttons: str | None, brief: b
         blocks += [{"type": "section", "text": _slack_text(text)} for text in _slack_sections(card.request[1:])]
     if card.note and not brief:
         blocks.append({"type": "context", "elements": [_slack_text(card.note)]})
-    facts = [f"{name}: {value}" for name, value in card.facts if not brief or name in ("For", "Reason")]
-    blocks.append({"type": "section", "fields": [_slack_text(fact) for fact in facts]})
+    blocks.append({"type": "section", "fields": [_slack_text(fact) for fact in _facts(card, brief)]})
     if card.pending and buttons:
         elements = [_button("approve", "Approve once", approval.id) | {"style": "primary"}]
         if card.allow_for:
             elements.append(_button("allow", allowance_label(card.allow_for), f"{approval.id} {card.allow_for}"))
         elements.append(_button("deny", "Deny", approval.id) | {"style": "danger"})
         blocks.append({"type": "actions", "block_id": buttons, "elements": elements})
-    footer = [
-        _slack_text(how_to_decide(approval) if card.pending and not (link or buttons) else f"Approval {approval.id}")
-    ]
+    footer = [_slack_text(_footer(approval, says_how=card.pending and not (link or buttons)))]
     if link is not None:
         footer.insert(0, {"type": "mrkdwn", "text": f"<{slack_escaped(link)}|{_OPEN}>", "verbatim": True})
     return _slack_message(f"{card.status}: {card.action}", [*blocks, {"type": "context", "elements": footer}])

@@ -12,6 +12,7 @@ from aiohttp import web
 from gatekeeper.approval import Approval, timestamp
 from gatekeeper.chat.card import destination_of, notable_headers, status_of, target_of, verb_of
 from gatekeeper.chat.channel import Decide
+from gatekeeper.chat.defusing import in_ascii
 from gatekeeper.chat.sign_in import COOKIE, SESSION_SECONDS, SignIn, TooManyTries
 from gatekeeper.config import schema, values
 from gatekeeper.errors import GatekeeperError
@@ -45,7 +46,7 @@ class Page:
         )
         self._templates.globals.update(prefix=self._prefix, node=node, can_sign_out=self._uses_passwords)
         self._templates.filters.update(status=status_of, verb=verb_of, destination=destination_of, target=target_of)
-        self._templates.filters.update(span=span, time=_time, notable=notable_headers, ascii=_ascii)
+        self._templates.filters.update(span=span, time=_time, notable=notable_headers, ascii=in_ascii)
 
     def routes(self) -> list[web.RouteDef]:
         routes = [
@@ -147,8 +148,3 @@ class Page:
 
 def _time(seconds: float) -> str:
     return timestamp(seconds)[:-1].replace("T", " ") + " UTC"
-
-
-def _ascii(text: str) -> str:
-    """In a URL, a letter that only looks like another matters."""
-    return text.encode("ascii", "backslashreplace").decode()
