@@ -10,8 +10,11 @@ from gatekeeper.chat.client import Client, ReadSecret
 from gatekeeper.config import schema
 from gatekeeper.ipc import messages
 from gatekeeper.sources import forms
+from gatekeeper.sources.files import one_line
 
 type Decide = Callable[[messages.Click], Awaitable[None]]
+
+BADLY_SIGNED = 401, {"error": "the signature is wrong, or more than five minutes old"}
 
 
 class News(NamedTuple):
@@ -50,6 +53,9 @@ class Channel(ABC):
 
     async def secret(self, key: str) -> bytes:
         return await self._read_secret(("notify", self.index, key))
+
+    async def token(self, key: str) -> str:
+        return one_line(await self.secret(key)).decode("latin-1")
 
     async def url(self) -> str:
         return forms.webhook_url(await self.secret("url")) if "url" in self.spec.sources() else self.spec.url or ""

@@ -10,7 +10,7 @@ from gatekeeper.chat import alerts, layouts
 from gatekeeper.chat.channel import Channel, News
 from gatekeeper.chat.client import Undelivered
 
-LAYOUTS = {
+_LAYOUTS = {
     "slack_webhook": layouts.slack_webhook,
     "mattermost": layouts.mattermost,
     "teams": layouts.teams,
@@ -23,21 +23,20 @@ class Incoming(Channel):
     """A message cannot be edited, so a short one follows it."""
 
     async def deliver(self, news: News) -> str:
-        payload = LAYOUTS[self.spec.type](news.approval, news.link, brief=news.handle is not None)
-        (await self.client.send("POST", await self.url(), msgspec.json.encode(payload))).check()
+        await self._post(_LAYOUTS[self.spec.type](news.approval, news.link, brief=news.handle is not None))
         return "posted"
 
     async def alert(self, notice: str, alert: Alert) -> None:
-        payload = alerts.for_incoming(self.spec.type, alert)
+        await self._post(alerts.for_incoming(self.spec.type, alert))
+
+    async def _post(self, payload: layouts.Payload) -> None:
         (await self.client.send("POST", await self.url(), msgspec.json.encode(payload))).check()
 
 
 class Discord(Incoming):
     async def deliver(self, news: News) -> str:
-        url, body = (
-            urlsplit(await self.url()),
-            msgspec.json.encode(layouts.discord(news.approval, news.link, brief=False)),
-        )
+        url = urlsplit(await self.url())
+        body = msgspec.json.encode(layouts.discord(news.approval, news.link, brief=False))
         if news.handle:
             edit = url._replace(path=f"{url.path.rstrip('/')}/messages/{news.handle}")
             reply = await self.client.send("PATCH", edit.geturl(), body)

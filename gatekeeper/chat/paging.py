@@ -11,7 +11,6 @@ from gatekeeper.alert import Alert
 from gatekeeper.chat import alerts
 from gatekeeper.chat.channel import Channel, News
 from gatekeeper.chat.client import Undelivered, describe
-from gatekeeper.sources.files import one_line
 
 _EVENTS_API = "https://events.pagerduty.com/v2/enqueue"
 
@@ -23,7 +22,7 @@ class _ForAlerts(Channel):
 
 class PagerDuty(_ForAlerts):
     async def alert(self, notice: str, alert: Alert) -> None:
-        event = alerts.pagerduty(one_line(await self.secret("routing_key")).decode("latin-1"), alert)
+        event = alerts.pagerduty(await self.token("routing_key"), alert)
         (await self.client.send("POST", await self.url() or _EVENTS_API, msgspec.json.encode(event))).check()
 
 

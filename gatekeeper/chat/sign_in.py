@@ -90,7 +90,7 @@ class SignIn:
         if not request.remote or not addresses.within(addresses.plain(ip_address(request.remote)), self._proxies):
             return None
         if self._settings.sso_secret is not None:
-            wanted = hashlib.sha256(forms.password(await self._read_secret(("web", "sso_secret")))).digest()
+            wanted = await self._digest_of(("web", "sso_secret"))
             if not hmac.compare_digest(wanted, _digest(request.headers.get(_PROXY_SECRET, ""))):
                 return None
         # A second value could be the visitor's own, which the proxy has added to instead of replacing.
@@ -100,7 +100,10 @@ class SignIn:
         return next((name for name, p in self._people.items() if p.sso and claimed == [p.sso.lower()]), None)
 
     async def _password(self, name: str) -> bytes:
-        return hashlib.sha256(forms.password(await self._read_secret(("people", name, "password")))).digest()
+        return await self._digest_of(("people", name, "password"))
+
+    async def _digest_of(self, key: schema.SourceKey) -> bytes:
+        return hashlib.sha256(forms.password(await self._read_secret(key))).digest()
 
 
 def _digest(text: str) -> bytes:

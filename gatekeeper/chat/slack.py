@@ -14,13 +14,12 @@ import msgspec
 
 from gatekeeper.alert import Alert
 from gatekeeper.chat import alerts, layouts, signatures
-from gatekeeper.chat.channel import Channel, Decide, News
+from gatekeeper.chat.channel import BADLY_SIGNED, Channel, Decide, News
 from gatekeeper.chat.client import Client, ReadSecret, Undelivered, describe
 from gatekeeper.config import schema
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc import messages
 from gatekeeper.policy.names import is_loopback
-from gatekeeper.sources.files import one_line
 from gatekeeper.tasks import Tasks
 
 _log = logging.getLogger(__name__)
@@ -94,7 +93,7 @@ class Slack(Channel):
         if self.spec.signing_secret is None:
             return await super().called_back(headers, body, decide)
         if not signatures.is_signed_by_slack(await self.secret("signing_secret"), headers, body, time.time()):
-            return 401, {"error": "the signature is wrong, or more than five minutes old"}
+            return BADLY_SIGNED
         with suppress(*_MALFORMED):
             self._clicked(parse_qs(body.decode())["payload"][0].encode(), decide)
         return 200, None  # at once: Slack waits three seconds
@@ -154,7 +153,7 @@ class Slack(Channel):
 
     async def _call(self, method: str, content: layouts.Payload, token: str = "token") -> dict[str, Any]:
         url = f"{(self.spec.api_url or _API).rstrip('/')}/{method}"
-        headers = {"Authorization": f"Bearer {one_line(await self.secret(token)).decode('latin-1')}"}
+        headers = {"Authorization": f"Bearer {await self.token(token)}"}
         reply = (await self.client.send("POST", url, msgspec.json.encode(content), headers)).check()
         if reply.content.get("ok") is not True:
             raise _Refused(reply.content.get("error"))

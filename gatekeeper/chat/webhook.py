@@ -11,7 +11,7 @@ from gatekeeper.alert import Alert
 from gatekeeper.approval import timestamp
 from gatekeeper.chat import alerts, layouts, signatures
 from gatekeeper.chat.card import card_of, notable_headers
-from gatekeeper.chat.channel import Channel, Decide, News
+from gatekeeper.chat.channel import BADLY_SIGNED, Channel, Decide, News
 from gatekeeper.config import values
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc import messages
@@ -58,7 +58,7 @@ class Webhook(Channel):
 
     async def called_back(self, headers: Mapping[str, str], body: bytes, decide: Decide) -> tuple[int, object]:
         if not signatures.is_signed_webhook(await self._key(), headers, body, time.time()):
-            return 401, {"error": "the signature is wrong, or more than five minutes old"}
+            return BADLY_SIGNED
         try:
             data = msgspec.json.decode(body, type=_Callback).data
             seconds = None if data.allow_for is None else values.duration(data.allow_for)
