@@ -129,11 +129,7 @@ def _check_pattern(pattern: str) -> None:
 
 def _check_updates(node: Node, items: frozenset[str]) -> None:
     """`items` are the loop variables that stand for one of `git.updates`."""
-    field = None
-    if node.kind == "field":
-        field = node.text
-    elif node.is_call("_[_]", "_[?_]", "_?._") and node.children[1].kind == "string":
-        field = node.children[1].text
+    field = node.key()
     if field is not None and field not in _UPDATE_FIELDS and _is_update(node.children[0], items):
         raise ConditionError(f"an item of git.updates has no field '{field}'; it has {', '.join(_UPDATE_FIELDS)}")
     inner = items

@@ -17,12 +17,10 @@ class Words(NamedTuple):
 def words_of(tree: Node) -> Words:
     keys, others = [], []
     for node in tree.walk():
-        if node.kind == "field":
-            keys.append(node.text)
+        if (key := node.key()) is not None:
+            keys.append(key)
         elif node.kind == "string":
             others += [node.text, *re.findall(r"\w+", node.text), *re.findall(r"[\w$-]+", node.text)]
-        elif node.is_call("_[_]", "_[?_]", "_?._") and node.children[1].kind == "string":
-            keys.append(node.children[1].text)
         elif node.is_call("@in") and node.children[0].kind == "string":
             keys.append(node.children[0].text)
     return Words({key.casefold(): key for key in keys}, {word.casefold(): word for word in others})

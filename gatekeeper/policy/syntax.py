@@ -31,6 +31,12 @@ class Node(NamedTuple):
     def is_call(self, *functions: str) -> bool:
         return self.kind == "call" and self.text in functions
 
+    def key(self) -> str | None:
+        """What it looks up in its first child, if that is written out: the `b` of `a.b`, `a["b"]` or `a.?b`."""
+        if self.is_call("_[_]", "_[?_]", "_?._") and self.children[1].kind == "string":
+            return self.children[1].text
+        return self.text if self.kind == "field" else None
+
 
 def tree_of(serialised: bytes) -> Node:
     checked = _fields(serialised)[2][0]  # inside a google.protobuf.Any
