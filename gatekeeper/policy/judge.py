@@ -25,6 +25,7 @@ from gatekeeper.policy.rules import WEB_PORTS, Rule, in_scope
 from gatekeeper.policy.site import Site
 
 _NEVER = "No rule or approval can allow this."
+_ANY_TCP = schema.Rule(DEFAULT_RULE, ("*",), protocol="tcp")
 
 
 class Policy:
@@ -229,13 +230,12 @@ class Judge:
 
     def _catch_all(self, rules: list[Rule], port: int, unlisted: Verdict | None) -> Rule | None:
         if unlisted is not None and port not in WEB_PORTS:  # nothing says what is spoken there
-            return Rule(schema.Rule(DEFAULT_RULE, ("*",), protocol="tcp"))
+            return Rule(_ANY_TCP)
         opening = ("allow", "ask") if self.policy.observes else ("allow",)
         observes = unlisted is not None or any(rule.observed and rule.action in opening for rule in rules)
         if not observes or self.policy.fallback in rules:
             return None
-        is_raw = any(rule.raw for rule in rules)
-        return Rule(schema.Rule(DEFAULT_RULE, ("*",), protocol="tcp")) if is_raw else self.policy.catch_all
+        return Rule(_ANY_TCP) if any(rule.raw for rule in rules) else self.policy.catch_all
 
 
 def _bars(rule: Rule) -> bool:

@@ -5,6 +5,7 @@ from ipaddress import ip_address
 from gatekeeper.policy.content import BodyNeeded, Content
 from gatekeeper.policy.judge import Judge
 from gatekeeper.policy.model import Verdict, refusal
+from gatekeeper.policy.rules import Rule
 from gatekeeper.policy.site import Site
 
 
@@ -26,11 +27,13 @@ def objection(
     if verdict.credential not in (None, new.credential) or not set(new.budgets) <= set(verdict.budgets):
         return _changed("its credential or budget is another")
     rules = site.deciding(new)
-    if {rule.spec.connect_to for rule in rules} - {None} != {
-        rule.spec.connect_to for rule in before.deciding(verdict)
-    } - {None}:
+    if _destinations(rules) != _destinations(before.deciding(verdict)):
         return _changed("its host leads elsewhere")
     return judge.vet_address(ip_address(address), site.port, rules, is_own=False) if address else None
+
+
+def _destinations(rules: list[Rule]) -> set[str]:
+    return {rule.spec.connect_to for rule in rules if rule.spec.connect_to is not None}
 
 
 def _changed(how: str) -> Verdict:
