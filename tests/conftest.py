@@ -5,6 +5,7 @@ import contextlib
 import pytest
 from hypothesis import settings
 
+from tests.lab.callers import Caller
 from tests.lab.daemon import Daemon, Gatekeeper
 from tests.lab.users import ordinary_user
 from tests.lab.world import World
@@ -43,5 +44,22 @@ def serve(gatekeeper):
 
 
 @pytest.fixture
+def daemon(serve, request):
+    """Started from the `CONFIG` of the test's module."""
+    return serve(request.module.CONFIG)
+
+
+@pytest.fixture
+def box(daemon):
+    return daemon.sandbox()
+
+
+@pytest.fixture
 def as_user(gatekeeper, world, tmp_path):
     return ordinary_user(world, tmp_path)
+
+
+@pytest.fixture
+def caller(request, gatekeeper, as_user):
+    """Without root, unless the test gives another way as an indirect parameter."""
+    return Caller(getattr(request, "param", "user"), gatekeeper, as_user)

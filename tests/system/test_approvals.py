@@ -26,16 +26,6 @@ URL = "https://bare.forge.test/deploy"
 both_paths = pytest.mark.parametrize("rule", ["bare", "brokered"])
 
 
-@pytest.fixture
-def daemon(serve):
-    return serve(CONFIG)
-
-
-@pytest.fixture
-def box(daemon):
-    return daemon.sandbox()
-
-
 def edit(daemon, statement, *values):
     with contextlib.closing(sqlite3.connect(daemon.state / "db/state.sqlite")) as database, database:
         assert database.execute(statement, values).rowcount == 1

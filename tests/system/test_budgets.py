@@ -26,11 +26,6 @@ CONFIG = """
 API, UP = "https://api.forge.test", "https://up.forge.test"
 
 
-@pytest.fixture
-def daemon(serve):
-    return serve(CONFIG)
-
-
 def test_proxy_and_broker_draw_on_one_budget_that_outlives_the_daemon(daemon, serve, world):
     box = daemon.sandbox()
     approval = held(box.get(f"{API}/asked"))

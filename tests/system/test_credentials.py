@@ -27,16 +27,6 @@ MASK = b"*" * len(SECRET)
 CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
 
 
-@pytest.fixture
-def daemon(serve):
-    return serve(CONFIG)
-
-
-@pytest.fixture
-def box(daemon):
-    return daemon.sandbox()
-
-
 def authorizations(server):
     return [request.headers.get_all("Authorization") for request in server.requests]
 

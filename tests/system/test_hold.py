@@ -34,11 +34,6 @@ def daemon(serve, tmp_path):
 
 
 @pytest.fixture
-def box(daemon):
-    return daemon.sandbox()
-
-
-@pytest.fixture
 def meanwhile():
     pool = ThreadPoolExecutor()
     yield pool.submit

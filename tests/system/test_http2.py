@@ -36,16 +36,6 @@ both_routes = pytest.mark.parametrize("host", ["terminated.forge.test", "brokere
 
 
 @pytest.fixture
-def daemon(serve):
-    return serve(CONFIG)
-
-
-@pytest.fixture
-def box(daemon):
-    return daemon.sandbox()
-
-
-@pytest.fixture
 def nginx(world, tmp_path):
     """Takes the place of forge.test. Gives a function that reads its log: protocol, connection, credential."""
     (tmp_path / "server.pem").write_bytes(world.authority.issue(["*.forge.test"], time.time()))

@@ -56,11 +56,6 @@ class Client:
             return [int(status) for status in re.findall(rb"HTTP/1\.1 (\d{3}) ", read_to_end(sock))]
 
 
-@pytest.fixture
-def daemon(serve):
-    return serve(CONFIG)
-
-
 @pytest.fixture(params=["plain", "terminated", "brokered"])
 def client(request, daemon):
     return Client(daemon.sandbox(), request.param)

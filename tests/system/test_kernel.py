@@ -17,16 +17,6 @@ CONFIG = "rules: [{name: docs, hosts: [docs.forge.test]}]"
 ECHO_REQUEST = b"\x08\x00\xf7\xff\x00\x00\x00\x00"
 
 
-@pytest.fixture
-def daemon(serve):
-    return serve(CONFIG)
-
-
-@pytest.fixture
-def box(daemon):
-    return daemon.sandbox()
-
-
 def inside(box, command):
     """Run a command with the privilege that the sandbox lacks, in its network namespace."""
     with box.entered():

@@ -81,11 +81,6 @@ RESPONSES = {
 
 
 @pytest.fixture
-def daemon(serve):
-    return serve(CONFIG)
-
-
-@pytest.fixture
 def box(daemon):
     """With both lanes used once, so that their first use is not counted as growth."""
     box = daemon.sandbox()

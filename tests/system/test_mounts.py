@@ -8,15 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab.callers import WAYS, Caller, tree
+from tests.lab.callers import WAYS, tree
 from tests.lab.users import USER
 
 every_way = pytest.mark.parametrize("caller", WAYS, indirect=True)
-
-
-@pytest.fixture
-def caller(request, gatekeeper, as_user):
-    return Caller(getattr(request, "param", "user"), gatekeeper, as_user)
 
 
 def refused(done, *words):

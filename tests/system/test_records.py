@@ -35,11 +35,6 @@ URLS = {
 
 
 @pytest.fixture
-def daemon(serve):
-    return serve(CONFIG)
-
-
-@pytest.fixture
 def small_disk(gatekeeper):
     """A state directory of 2 MiB, in the lab's own mounts."""
     gatekeeper.state.mkdir()

@@ -17,11 +17,6 @@ from tests.lab.world import NAME_SERVER, OPENED
 every_way = pytest.mark.parametrize("caller", WAYS, indirect=True)
 
 
-@pytest.fixture
-def caller(request, gatekeeper, as_user):
-    return Caller(getattr(request, "param", "user"), gatekeeper, as_user)
-
-
 def review(caller, script, *flags):
     return caller.succeeds(script, "--workspace", caller.project, "--review", *flags)
 

@@ -36,16 +36,6 @@ BLOCK = random.Random(1).randbytes(MIB)
 every_lane = pytest.mark.parametrize("lane", URLS)
 
 
-@pytest.fixture
-def daemon(serve):
-    return serve(CONFIG)
-
-
-@pytest.fixture
-def box(daemon):
-    return daemon.sandbox()
-
-
 def head(lane, method, path, *headers):
     return "\r\n".join([f"{method} {path} HTTP/1.1", f"Host: {lane}.forge.test", *headers, "", ""]).encode()
 

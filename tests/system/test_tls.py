@@ -27,16 +27,6 @@ ACCESS_DENIED = b"\x15\x03\x03\x00\x02\x02\x31"
 DAY = 24 * 3600
 
 
-@pytest.fixture
-def daemon(serve):
-    return serve(CONFIG)
-
-
-@pytest.fixture
-def box(daemon):
-    return daemon.sandbox()
-
-
 def vector(length_size, data):
     return len(data).to_bytes(length_size) + data
 

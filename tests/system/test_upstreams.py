@@ -28,16 +28,6 @@ BLACK_HOLE = "203.0.113.200"  # routed to the world, where nothing has it
 both_routes = pytest.mark.parametrize("path", ["/bare", "/one"])
 
 
-@pytest.fixture
-def daemon(serve):
-    return serve(CONFIG)
-
-
-@pytest.fixture
-def box(daemon):
-    return daemon.sandbox()
-
-
 def test_connections_are_reused_but_never_across_sandboxes_or_credentials(daemon, world):
     for box in (daemon.sandbox(), daemon.sandbox()):
         for path in ("/bare", "/one", "/two") * 3:
