@@ -1,7 +1,5 @@
 """Nothing is lost, and nothing approved, while a service or a process is down."""
 
-import os
-import signal
 import threading
 
 import pytest
@@ -10,18 +8,11 @@ from tests.chat.setting import URL, config
 from tests.lab.approvals import held, states
 from tests.lab.chat import SECRETS, SLACK, WEBHOOK
 from tests.lab.daemon import TOKEN
-from tests.lab.processes import is_running
+from tests.lab.processes import kill_together
 from tests.lab.waiting import eventually
 
 DOWN = (503, {}, f"a reply can quote {TOKEN} or {SECRETS['SLACK_TOKEN']}")
 OPS = f"{SLACK}, channel: '#ops'"
-
-
-def kill(*pids):
-    for number in (signal.SIGSTOP, signal.SIGKILL):
-        for pid in pids:
-            os.kill(pid, number)
-    eventually(lambda: not any(map(is_running, pids)))
 
 
 def test_a_service_that_is_down_is_tried_ever_more_slowly_and_holds_up_no_other(serve, chat, world):
@@ -92,7 +83,7 @@ def test_a_message_on_its_way_survives_a_kill(serve, chat, world, victim):
     assert arrived.wait(30)
     chat.slack.showing("Approval needed")
     world.other.routes["/hook"] = accept
-    kill(*(pids.values() if victim == "all" else [pids[victim]]))
+    kill_together(*(pids.values() if victim == "all" else [pids[victim]]))
     killed.set()
     if victim == "all":
         daemon = serve(config(WEBHOOK, OPS))

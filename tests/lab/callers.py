@@ -1,9 +1,7 @@
 """The three ways of starting `run`: as root, under sudo and without root."""
 
 import os
-import subprocess
 
-from tests.lab.sandbox import Sandbox
 from tests.lab.users import USER
 
 WAYS = ["root", "sudo", "user"]
@@ -35,11 +33,7 @@ class Caller:
         return done.stdout
 
     def sandbox(self, *flags):
-        errors = self.gatekeeper.folder / "caller.stderr"
-        with errors.open("w") as file:
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": file}
-            process = self.gatekeeper.start("run", *self._rules(flags), "--", "sh", **pipes, **self._options)
-        return Sandbox(process, errors)
+        return self.gatekeeper.sandbox(*self._rules(flags), **self._options)
 
     def write(self, files, top=None):
         """Then everything in the home is this caller's."""

@@ -66,12 +66,12 @@ class Gatekeeper:
         assert process.poll() is None, errors.read_text()
         return Daemon(self, process, errors)
 
-    def sandbox(self, *flags, env=None) -> Sandbox:
+    def sandbox(self, *flags, **options) -> Sandbox:
         """A sandbox that stays up. Without -c or --allow among the flags it joins the daemon."""
         errors = self.folder / f"run-{next(self._serials)}.stderr"
         with errors.open("w") as file:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": file}
-            return Sandbox(self.start("run", *flags, "--", "sh", env=env, **pipes), errors)
+            return Sandbox(self.start("run", *flags, "--", "sh", **pipes, **options), errors)
 
     def records(self, file="audit.jsonl", **wanted) -> list[dict]:
         """The lines that have all the wanted values."""

@@ -31,7 +31,6 @@ from gatekeeper.proxy import internal
 from gatekeeper.worker import run_worker
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
-_NETLINK_NETFILTER = 12
 _RWF_NOAPPEND = 0x20
 
 

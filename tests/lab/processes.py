@@ -1,8 +1,12 @@
-"""Processes to attach, and looking at processes through /proc."""
+"""Processes to attach or kill, and looking at processes through /proc."""
 
 import contextlib
+import os
+import signal
 import subprocess
 from pathlib import Path
+
+from tests.lab.waiting import eventually
 
 
 @contextlib.contextmanager
@@ -22,6 +26,14 @@ def status_of(pid: int) -> dict[str, str]:
 
 def is_running(pid: int) -> bool:
     return status_of(pid).get("State", "X")[0] not in "XZ"
+
+
+def kill_together(*pids: int):
+    """All are stopped first, so that none can react to another's death."""
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for pid in pids:
+            os.kill(pid, number)
+    eventually(lambda: not any(map(is_running, pids)))
 
 
 def descendants(pid: int) -> list[int]:

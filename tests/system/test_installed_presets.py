@@ -1,17 +1,8 @@
 """The presets in the wheel, installed outside the checkout."""
 
-import pytest
-
-from tests.lab import daemon
 from tests.system import test_installed
 
-installed = test_installed.installed
-
-
-@pytest.fixture(autouse=True)
-def use_installed(installed, monkeypatch, tmp_path):
-    monkeypatch.setattr(daemon, "COMMAND", str(installed))
-    monkeypatch.chdir(tmp_path)
+installed, use_installed = test_installed.installed, test_installed.use_installed
 
 
 def test_the_presets_ship_and_are_enforced(gatekeeper, installed, world):

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -19,7 +18,6 @@ from gatekeeper.supervisor.workers import Seat
 from tests.lab.chat import SECRETS, SLACK, Slack
 from tests.lab.daemon import TOKEN
 from tests.lab.processes import descendants, is_running, status_of
-from tests.lab.sandbox import Sandbox
 from tests.lab.users import USER
 from tests.lab.waiting import eventually
 
@@ -54,13 +52,6 @@ def open_files(pid) -> list[Path]:
         with contextlib.suppress(FileNotFoundError):
             opened.append(descriptor.readlink())
     return opened
-
-
-def sandbox_of(as_user, gatekeeper, *flags) -> Sandbox:
-    errors = gatekeeper.folder / "user.stderr"
-    with errors.open("w") as file:
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": file}
-        return Sandbox(gatekeeper.start("run", *flags, "--", "sh", preexec_fn=as_user, **pipes), errors)
 
 
 def namespace(pid, kind):
@@ -103,7 +94,7 @@ def test_the_chat_process_is_confined_and_holds_only_its_own_secrets(serve, worl
     slack = Slack(world)
     channel = f"    notify: [{{{SLACK}, channel: ops}}]\n"
     daemon = serve(CONFIG + channel, env=SECRETS, preexec_fn=as_user if rootless else None)
-    box, pids = sandbox_of(as_user if rootless else None, daemon), daemon.pids()
+    box, pids = daemon.sandbox(preexec_fn=as_user if rootless else None), daemon.pids()
     assert box.get("https://api.forge.test/").status == 200
     assert box.get("https://deploy.forge.test/").status == 403
     slack.showing("Approval needed")
@@ -179,7 +170,7 @@ def test_everything_works_without_root(gatekeeper, world, as_user, mode):
     flags = ["-c", gatekeeper.config(CONFIG)] if mode == "private" else []
     if mode == "joined":
         gatekeeper.serve(CONFIG, preexec_fn=as_user)
-    box = sandbox_of(as_user, gatekeeper, *flags)
+    box = gatekeeper.sandbox(*flags, preexec_fn=as_user)
     assert (box.sh("id -u").stdout, status_of(box.pid)["CapEff"].strip("0")) == (f"{USER}\n", "")
     assert "canary" not in box.sh("cat /proc/[0-9]*/environ").stdout
     assert box.curl("https://docs.forge.test/").stdout == "hello from docs.forge.test\n"

@@ -6,12 +6,12 @@ import os
 import signal
 import socket
 import ssl
-import subprocess
 from datetime import UTC, datetime
 
 import pytest
 
 from tests.lab.daemon import TOKEN
+from tests.lab.disk import small_disk
 from tests.lab.waiting import eventually
 
 CONFIG = """
@@ -35,12 +35,9 @@ URLS = {
 
 
 @pytest.fixture
-def small_disk(gatekeeper):
-    """A state directory of 2 MiB, in the lab's own mounts."""
-    gatekeeper.state.mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m,mode=700", "tmpfs", gatekeeper.state], check=True)
-    yield gatekeeper.state
-    subprocess.run(["umount", "--lazy", gatekeeper.state], check=True)
+def disk(gatekeeper):
+    with small_disk(gatekeeper.state, "2m"):
+        yield gatekeeper.state
 
 
 def test_a_crossing_says_who_what_and_why_and_then_how_it_went(daemon, world, tmp_path):
@@ -155,7 +152,7 @@ def test_a_flood_shares_records_and_hides_nothing_graver(daemon, world):
     assert len(daemon.crossings(decision="allow")) == len(world.forge.requests) == 1
 
 
-def test_a_full_disk_stops_traffic_until_there_is_room(small_disk, serve, world):
+def test_a_full_disk_stops_traffic_until_there_is_room(disk, serve, world):
     daemon = serve(CONFIG)
     box = daemon.sandbox()
 
@@ -166,7 +163,7 @@ def test_a_full_disk_stops_traffic_until_there_is_room(small_disk, serve, world)
 
     assert all(map(passes, URLS.values()))
     with pytest.raises(OSError, match="No space"):
-        (small_disk / "filler").write_bytes(bytes(2 << 20))
+        (disk / "filler").write_bytes(bytes(2 << 20))
     for _ in range(20):  # the file's last page has room for a few more lines
         passes(URLS["plain"])
     arrived = len(world.forge.requests)
@@ -176,7 +173,7 @@ def test_a_full_disk_stops_traffic_until_there_is_room(small_disk, serve, world)
     assert "cannot write its records" in late.stderr
     assert len(world.forge.requests) == arrived
 
-    (small_disk / "filler").unlink()
+    (disk / "filler").unlink()
     assert all(map(passes, URLS.values()))
     logged = map(json.loads, daemon.command("log", "--json").stdout.splitlines())
     assert sum(record.get("decision") == "allow" and "rule" in record for record in logged) == len(world.forge.requests)

@@ -1,13 +1,12 @@
 """Sandboxes and their grants outlive the daemon, and grants outlive their key."""
 
-import os
-import signal
 import threading
 
 import pytest
 
 from tests.lab.approvals import held, page, states
-from tests.lab.processes import is_running
+from tests.lab.daemon import Daemon
+from tests.lab.processes import kill_together
 from tests.lab.waiting import eventually
 
 CONFIG = """
@@ -21,20 +20,10 @@ URL = "https://api.forge.test/deploy"
 
 
 def kill_all(daemon):
-    pids = daemon.pids().values()
-    for pid in pids:
-        os.kill(pid, signal.SIGSTOP)  # so that none can react to another's death
-    for pid in pids:
-        os.kill(pid, signal.SIGKILL)
-    eventually(lambda: not any(map(is_running, pids)))
+    kill_together(*daemon.pids().values())
 
 
-def terminate(daemon):
-    daemon.process.terminate()
-    assert daemon.process.wait(30) == 0
-
-
-@pytest.mark.parametrize("stop", [terminate, kill_all])
+@pytest.mark.parametrize("stop", [Daemon.stop, kill_all])
 def test_a_grant_works_once_after_a_restart(serve, world, stop):
     daemon = serve(CONFIG)
     box = daemon.sandbox("--label", "team=infra")
@@ -99,7 +88,7 @@ def test_a_resumed_sandbox_meets_the_new_rules(serve, world):
     daemon = serve(CONFIG)
     box = daemon.sandbox()
     address = box.resolve("docs.forge.test")
-    terminate(daemon)
+    daemon.stop()
     serve(f"rules: [{{name: other, hosts: [other.test, {world.other.address}]}}]")
     with pytest.raises(OSError):
         box.tls(address, server_name="docs.forge.test")
@@ -138,7 +127,7 @@ def test_the_key_can_be_rotated_while_no_daemon_runs(gatekeeper, serve):
     box = daemon.sandbox()
     daemon.approve(held(box.get(URL)))
     for _ in range(2):
-        terminate(daemon)
+        daemon.stop()
         assert gatekeeper("approvals", "rotate-key").returncode == 0
         daemon = serve(CONFIG)
     assert box.get(URL).status == 200
