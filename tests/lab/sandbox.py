@@ -7,6 +7,7 @@ import os
 import shlex
 import socket
 import ssl
+import struct
 import subprocess
 from dataclasses import dataclass
 from functools import cached_property
@@ -158,6 +159,10 @@ def read_reply(sock, method="GET") -> Reply:
 
 def read_to_end(sock) -> bytes:
     return b"".join(iter(lambda: sock.recv(65536), b""))
+
+
+def reset_on_close(sock):
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
 class _Unbuffered:

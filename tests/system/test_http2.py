@@ -3,8 +3,6 @@
 import contextlib
 import hashlib
 import random
-import socket
-import struct
 import threading
 import time
 
@@ -17,6 +15,7 @@ from tests.lab.daemon import TOKEN
 from tests.lab.http2 import Http2Client, serve_http2
 from tests.lab.processes import peak_memory
 from tests.lab.programs import running
+from tests.lab.sandbox import reset_on_close
 from tests.lab.waiting import eventually
 from tests.lab.world import SPARE
 
@@ -155,7 +154,7 @@ def test_an_upstream_abort_resets_only_its_stream(box, world, host):
     def abort(request):
         request.wfile.write(b"HTTP/1.1 200 OK\r\n\r\nhalf")
         time.sleep(0.1)
-        request.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        reset_on_close(request.connection)
         request.close_connection = True
 
     world.forge.routes["/abort"] = abort

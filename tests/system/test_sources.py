@@ -3,18 +3,9 @@
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from tests.lab.credentials import API, config, sent
 from tests.lab.processes import is_running
 from tests.lab.waiting import eventually
-
-API = "https://api.forge.test/"
-
-
-def config(settings):
-    return f"""
-        credentials:
-          forge: {{hosts: [api.forge.test], {settings}}}
-        rules: [{{name: api, hosts: [api.forge.test], credential: forge}}]
-    """
 
 
 def script(path: Path, text: str) -> Path:
@@ -22,10 +13,6 @@ def script(path: Path, text: str) -> Path:
     path.write_text(f"#!/bin/sh\n{text}\n")
     path.chmod(0o755)
     return path
-
-
-def sent(world):
-    return [request.headers["Authorization"] for request in world.forge.requests]
 
 
 def test_a_systemd_credential_is_used_and_kept_from_a_sandbox(serve, world, tmp_path):

@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import random
 import socket
-import struct
 import threading
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import pytest
 from gatekeeper import limits
 from tests.lab.http2 import Http2Client
 from tests.lab.processes import peak_memory
-from tests.lab.sandbox import read_reply, read_to_end
+from tests.lab.sandbox import read_reply, read_to_end, reset_on_close
 from tests.lab.waiting import eventually
 
 CONFIG = """
@@ -47,10 +46,6 @@ def read_until(sock, marker):
         assert piece, data
         data += piece
     return data
-
-
-def reset_on_close(sock):
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
 def start_chunked(request):
@@ -147,7 +142,7 @@ def test_an_upstream_abort_is_an_error_and_a_clean_end_is_not(box, world, lane, 
         request.wfile.write(b"HTTP/1.1 200 OK\r\nConnection: close\r\n" + framing + b"x" * 50)
         threading.Event().wait(0.1)
         if request.seen.target == "/abort":
-            request.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            reset_on_close(request.connection)
         else:
             request.wfile.write(b"x" * 50 + (b"\r\n0\r\n\r\n" if b"chunked" in framing else b""))
             if lane != "plain":

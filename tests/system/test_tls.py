@@ -13,6 +13,7 @@ from gatekeeper.lab.web import server_context
 from tests.lab.daemon import TOKEN
 from tests.lab.sandbox import read_reply, read_to_end
 from tests.lab.waiting import eventually
+from tests.lanes.splits import pieces_of
 
 CONFIG = """
     credentials:
@@ -39,12 +40,8 @@ def client_hello(*names, size=512):
     return b"\x01" + vector(3, start + vector(2, padding + naming))
 
 
-def pieces(data, size):
-    return [data[start : start + size] for start in range(0, len(data), size)]
-
-
 def records(message, size=1 << 14):
-    return b"".join(b"\x16\x03\x01" + vector(2, piece) for piece in pieces(message, size))
+    return b"".join(b"\x16\x03\x01" + vector(2, piece) for piece in pieces_of(message, size))
 
 
 def answer_to(box, host, segments):
@@ -72,8 +69,8 @@ def test_a_split_hello_gets_the_verdict_of_a_whole_one_and_arrives_unchanged(box
     shapes = [(512, 512, 517), (128, 128, 1), (512, 1, 100), (512, 3, 4), (16384, 16384, 1400), (16384, 100, 16384)]
     for size, record_size, segment_size in shapes:
         wrong, right = (records(client_hello(name, size=size), record_size) for name in (b"x.test", b"raw.forge.test"))
-        assert answer_to(box, "raw.forge.test", pieces(wrong, segment_size)) == ACCESS_DENIED
-        assert answer_to(box, "raw.forge.test", pieces(right, segment_size)) == right
+        assert answer_to(box, "raw.forge.test", pieces_of(wrong, segment_size)) == ACCESS_DENIED
+        assert answer_to(box, "raw.forge.test", pieces_of(right, segment_size)) == right
     assert len(accepted) == len(shapes)
 
 
@@ -86,7 +83,7 @@ def test_a_large_split_hello_is_terminated_too(box):
     message = outgoing.read()[5:]
     assert len(message) > 14000
     with box.connect("terminated.forge.test", 443) as sock:
-        for segment in pieces(records(message, 700), 333):
+        for segment in pieces_of(records(message, 700), 333):
             sock.sendall(segment)
         while client.version() is None:
             incoming.write(data := sock.recv(65536))

@@ -13,22 +13,10 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
+from tests.lab.credentials import API, config, sent
 from tests.lab.waiting import eventually
 
-API = "https://api.forge.test/"
 SECRET = "canary: with+odd&characters"
-
-
-def config(settings):
-    return f"""
-        credentials:
-          forge: {{hosts: [api.forge.test], {settings}}}
-        rules: [{{name: api, hosts: [api.forge.test], credential: forge}}]
-    """
-
-
-def sent(world):
-    return [request.headers["Authorization"] for request in world.forge.requests]
 
 
 class TokenEndpoint:

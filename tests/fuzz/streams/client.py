@@ -3,10 +3,10 @@
 import contextlib
 import socket
 import ssl
-import struct
 import time
 
 from tests.fuzz.streams.generator import Stream
+from tests.lab.sandbox import reset_on_close
 
 _PAUSE = 0.001  # between writes, so that most are read apart
 
@@ -21,7 +21,7 @@ def send(box, context: ssl.SSLContext, address: str, stream: Stream) -> bytes:
                 sock.sendall(piece)
                 time.sleep(_PAUSE)
         if stream.resets:
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            reset_on_close(sock)
             return b""
         with contextlib.suppress(OSError):
             sock.shutdown(socket.SHUT_WR)
