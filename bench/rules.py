@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gatekeeper.config.load import load
+from gatekeeper.policy.compiled import Policy
 from gatekeeper.policy.content import Content
-from gatekeeper.policy.judge import Judge, Policy
+from gatekeeper.policy.judge import Judge
 from gatekeeper.policy.model import Identity, Request
 
 SIZES = (10, 10_000)

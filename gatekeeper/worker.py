@@ -23,7 +23,8 @@ from gatekeeper.ipc.wire import CallFailed, Done, Message
 from gatekeeper.lanes.roots import Roots
 from gatekeeper.linux.files import Descriptor
 from gatekeeper.linux.memory import Sweeper
-from gatekeeper.policy.judge import Judge, Policy
+from gatekeeper.policy.compiled import Policy
+from gatekeeper.policy.judge import Judge
 from gatekeeper.records.journal import Journal
 
 

@@ -19,7 +19,8 @@ from gatekeeper.lanes.stream import ClientFailed, Stream
 from gatekeeper.lanes.upstreams import Upstreams
 from gatekeeper.linux import confine, seccomp
 from gatekeeper.linux.files import Descriptor
-from gatekeeper.policy.judge import Judge, Policy
+from gatekeeper.policy.compiled import Policy
+from gatekeeper.policy.judge import Judge
 from gatekeeper.policy.model import Refused, refusal
 from gatekeeper.records.recorder import Crossing, Recorder
 from gatekeeper.tasks import Tasks

@@ -22,7 +22,7 @@ from gatekeeper.lanes.roots import Roots
 from gatekeeper.linux.files import Descriptor
 from gatekeeper.lookup import Lookups
 from gatekeeper.policy.addresses import Address, AddressClass, classify
-from gatekeeper.policy.judge import Policy
+from gatekeeper.policy.compiled import Policy
 from gatekeeper.policy.names import LOCALHOST, is_address, is_loopback
 
 type ReadSecret = Callable[[schema.SourceKey], Awaitable[bytes]]

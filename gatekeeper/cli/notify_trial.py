@@ -10,7 +10,7 @@ from gatekeeper.config import schema
 from gatekeeper.ipc import messages
 from gatekeeper.lanes.roots import Roots
 from gatekeeper.linux.files import Descriptor
-from gatekeeper.policy.judge import Policy
+from gatekeeper.policy.compiled import Policy
 from gatekeeper.sources import files
 from gatekeeper.supervisor.secrets import CHAT_SECTIONS, Secrets
 

@@ -12,7 +12,7 @@ from gatekeeper.cli.options import FILE, checked, config_option, json_option, la
 from gatekeeper.config import values
 from gatekeeper.config.load import assemble, load
 from gatekeeper.errors import UsageError
-from gatekeeper.policy.judge import Policy
+from gatekeeper.policy.compiled import Policy
 from gatekeeper.records.reader import read_all, read_records
 from gatekeeper.review import expectations, learning, questions, replay, suites, wording
 from gatekeeper.review.diff import aligned, widenings

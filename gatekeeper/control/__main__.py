@@ -26,8 +26,9 @@ from gatekeeper.linux import confine, seccomp
 from gatekeeper.linux.files import Descriptor
 from gatekeeper.linux.ownership import user_name
 from gatekeeper.lookup import Lookups
-from gatekeeper.policy import grants
-from gatekeeper.policy.judge import Judge, Policy
+from gatekeeper.policy import key_files
+from gatekeeper.policy.compiled import Policy
+from gatekeeper.policy.judge import Judge
 from gatekeeper.records.recorder import Recorder
 from gatekeeper.tasks import Acceptor
 from gatekeeper.worker import Worker, run_worker
@@ -81,7 +82,7 @@ class Control(Worker[ControlledSandbox]):
 
     async def _read_keys(self) -> list[bytes]:
         opened = await self.supervisor.call(messages.ReloadKeys(), messages.SecretFile)
-        if not (keys := grants.read_keys(opened.file.read_all())):
+        if not (keys := key_files.read_keys(opened.file.read_all())):
             raise GatekeeperError("keys/grant.key in the state directory is damaged. Delete it to get a new key.")
         return keys
 

@@ -13,7 +13,7 @@ from gatekeeper.ipc.wire import UpstreamFailed
 from gatekeeper.linux.files import Descriptor
 from gatekeeper.lookup import Lookups
 from gatekeeper.policy.addresses import Address, AddressClass, classify
-from gatekeeper.policy.judge import Policy
+from gatekeeper.policy.compiled import Policy
 from gatekeeper.policy.model import Refused, Request, refusal
 from gatekeeper.policy.names import LOCALHOST, is_address, is_loopback, is_metadata_name, join_authority
 

@@ -10,7 +10,7 @@ from gatekeeper.config.load import load
 from gatekeeper.config.source_checks import ca_file_problem, source_problem
 from gatekeeper.doctor.check import Check
 from gatekeeper.errors import UsageError
-from gatekeeper.policy.judge import Policy
+from gatekeeper.policy.compiled import Policy
 from gatekeeper.sources import files
 from gatekeeper.sources.commands import Command
 from gatekeeper.text import counted

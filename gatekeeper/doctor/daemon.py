@@ -6,7 +6,7 @@ from gatekeeper.doctor.check import Check
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc import messages
 from gatekeeper.ipc.client import Client, NoDaemon
-from gatekeeper.policy.judge import Policy
+from gatekeeper.policy.compiled import Policy
 from gatekeeper.state import StateDir
 
 

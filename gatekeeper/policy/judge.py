@@ -1,14 +1,10 @@
-"""The policy as a whole, and as one sandbox meets it. Proxy, broker and control all ask this code."""
+"""The policy as one sandbox meets it. Proxy, broker and control all ask this code."""
 
-import bisect
-import hashlib
 import math
 import time
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from ipaddress import ip_address
-
-import msgspec
 
 from gatekeeper import limits
 from gatekeeper.config import schema
@@ -16,52 +12,17 @@ from gatekeeper.policy import addresses
 from gatekeeper.policy.addresses import Address, AddressClass
 from gatekeeper.policy.binding import Binding
 from gatekeeper.policy.combining import denied_by
+from gatekeeper.policy.compiled import Policy
 from gatekeeper.policy.model import DEFAULT_RULE, Identity, Refused, Request, Verdict, refusal
 from gatekeeper.policy.name_caps import cap_exceeded, name_cost
 from gatekeeper.policy.names import LOCALHOST, is_address, is_canonical, is_metadata_name, join_authority
-from gatekeeper.policy.patterns import HostIndex, pattern_network
+from gatekeeper.policy.patterns import pattern_network
 from gatekeeper.policy.placeholders import Placeholders
 from gatekeeper.policy.rules import WEB_PORTS, Rule, in_scope
 from gatekeeper.policy.site import Site
 
 _NEVER = "No rule or approval can allow this."
 _ANY_TCP = schema.Rule(DEFAULT_RULE, ("*",), protocol="tcp")
-
-
-class Policy:
-    def __init__(self, config: schema.Config) -> None:
-        self.config = config
-        self.canonical = msgspec.json.encode(msgspec.structs.replace(config, include=()), order="deterministic")
-        self.digest = hashlib.sha256(self.canonical).hexdigest()[:32]
-        self.metadata = addresses.networks(config.upstream.metadata)
-        self.private = addresses.networks(config.upstream.private)
-        self.rules = [Rule(spec, config.mode) for spec in config.rules]
-        self.observes = config.mode == "observe"
-        why, longest = "no rule lists this host", config.approvals.allow_for
-        unlisted = schema.Rule(DEFAULT_RULE, ("*",), action="ask", description=why, allow_for=longest)
-        self.fallback = Rule(unlisted) if config.default == "ask" else None
-        self.catch_all = Rule(schema.Rule(DEFAULT_RULE, ("*",)))
-        self.lapses = sorted({rule.lapses for rule in self.rules} | {math.inf})
-        self.index = HostIndex[Rule]()
-        for rule in (*self.rules, *filter(None, map(Rule.handshake, self.rules))):
-            self.index.add(rule.spec.hosts, rule)
-        self.bypassed = HostIndex[None]()
-        self.bypassed.add(config.upstream.proxy.bypass if config.upstream.proxy else (), None)
-        self.credential_index = HostIndex[str]()
-        for name, credential in config.credentials.items():
-            self.credential_index.add(credential.hosts, name)
-
-    def next_lapse(self, now: float) -> float:
-        return self.lapses[bisect.bisect_right(self.lapses, now)]
-
-    def announcement(self) -> str | None:
-        """What must be said loudly wherever this policy is in force."""
-        if self.observes:
-            return "OBSERVE MODE: what the rules would refuse is let through, and only recorded"
-        if names := [rule.name for rule in self.rules if rule.observed and rule.action != "ask"]:
-            listed = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
-            return f"OBSERVE MODE for {listed}: what would be refused there is let through, and only recorded"
-        return None
 
 
 class Judge:

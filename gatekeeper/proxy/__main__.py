@@ -5,7 +5,8 @@ from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc import messages
 from gatekeeper.ipc.channel import Handlers
 from gatekeeper.linux import confine, seccomp
-from gatekeeper.policy.judge import Judge, Policy
+from gatekeeper.policy.compiled import Policy
+from gatekeeper.policy.judge import Judge
 from gatekeeper.proxy.leaves import Leaves
 from gatekeeper.proxy.sandbox import ProxiedSandbox
 from gatekeeper.records.recorder import Recorder

@@ -12,7 +12,7 @@ from gatekeeper.config import daemon_schema
 from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc.messages import Pen, RecordFiles
 from gatekeeper.linux.files import Descriptor
-from gatekeeper.policy import grants
+from gatekeeper.policy import key_files
 from gatekeeper.records import chain, head
 from gatekeeper.records.head import Head, State
 from gatekeeper.records.journal import Journal
@@ -22,7 +22,7 @@ _TAIL_BYTES = 1 * limits.MIB  # longer than any line
 
 
 def read_key(path: Path) -> bytes:
-    if keys := grants.read_keys(path.read_bytes()):
+    if keys := key_files.read_keys(path.read_bytes()):
         return keys[0]
     raise GatekeeperError(f"{path} is damaged. Restore it: the records cannot be checked without it.")
 
@@ -43,7 +43,7 @@ class Shelf:
     def __init__(self, state: StateDir, daemon: str) -> None:
         self._state = state
         self._daemon = daemon
-        create_once(state.records_key, grants.key_file(secrets.token_bytes(32)), 0o600)
+        create_once(state.records_key, key_files.key_file(secrets.token_bytes(32)), 0o600)
         create_once(state.records_head, bytes(head.SIZE), 0o600)
         self._key = read_key(state.records_key)
         found = state.records_head.read_bytes()

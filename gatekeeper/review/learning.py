@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from gatekeeper.config import rule_values, schema
 from gatekeeper.policy import addresses
 from gatekeeper.policy.addresses import AddressClass
+from gatekeeper.policy.compiled import Policy
 from gatekeeper.policy.conditions import ConditionError, checked
 from gatekeeper.policy.globs import Globs
-from gatekeeper.policy.judge import Policy
 from gatekeeper.policy.model import DEFAULT_RULE, Decision
 from gatekeeper.policy.name_caps import cap_exceeded
 from gatekeeper.policy.names import INTERNAL_NAME, LOCALHOST, is_address, is_canonical, is_metadata_name

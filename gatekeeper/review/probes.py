@@ -6,8 +6,9 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
+from gatekeeper.policy.compiled import Policy
 from gatekeeper.policy.content import BodyNeeded, Content
-from gatekeeper.policy.judge import Judge, Policy
+from gatekeeper.policy.judge import Judge
 from gatekeeper.policy.model import Identity, Refused, Request, Verdict, refusal
 from gatekeeper.policy.names import INTERNAL_NAME, LOCALHOST, is_address, split_authority
 from gatekeeper.policy.site import Site

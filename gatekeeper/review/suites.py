@@ -10,7 +10,7 @@ from gatekeeper.config.assembly import TEST_SUFFIXES, Assembly
 from gatekeeper.config.files import Located, read_nodes, report, typed
 from gatekeeper.config.findings import describe
 from gatekeeper.errors import UsageError
-from gatekeeper.policy.judge import Policy
+from gatekeeper.policy.compiled import Policy
 from gatekeeper.review.expectations import Case, Suite
 from gatekeeper.review.probes import Bench
 from gatekeeper.review.questions import BadQuestion, probe_of

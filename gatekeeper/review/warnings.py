@@ -7,7 +7,7 @@ from gatekeeper.config import schema
 from gatekeeper.config.findings import KeyPath
 from gatekeeper.policy import addresses
 from gatekeeper.policy.addresses import AddressClass
-from gatekeeper.policy.judge import Policy
+from gatekeeper.policy.compiled import Policy
 from gatekeeper.policy.names import is_metadata_name
 from gatekeeper.policy.patterns import pattern_network
 from gatekeeper.policy.rules import Rule

@@ -11,7 +11,8 @@ from gatekeeper.ipc import messages
 from gatekeeper.ipc.wire import Message
 from gatekeeper.linux import namespaces
 from gatekeeper.linux.files import Descriptor, sealed_file
-from gatekeeper.policy.judge import Judge, Policy
+from gatekeeper.policy.compiled import Policy
+from gatekeeper.policy.judge import Judge
 from gatekeeper.state import StateDir, create_once
 from gatekeeper.supervisor.authorities import load_authorities
 from gatekeeper.supervisor.forking import in_child

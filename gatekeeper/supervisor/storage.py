@@ -14,7 +14,7 @@ from gatekeeper.errors import GatekeeperError
 from gatekeeper.ipc.client import Client, NoDaemon
 from gatekeeper.linux import confine, namespaces
 from gatekeeper.linux.files import Descriptor, short_path
-from gatekeeper.policy import grants
+from gatekeeper.policy import key_files
 from gatekeeper.policy.names import split_authority
 from gatekeeper.state import StateDir, create_once
 from gatekeeper.supervisor.leftovers import once_free
@@ -22,7 +22,7 @@ from gatekeeper.supervisor.leftovers import once_free
 
 def prepare(state: StateDir) -> None:
     state.create()
-    create_once(state.grant_key, grants.key_file(secrets.token_bytes(32)), 0o600)
+    create_once(state.grant_key, key_files.key_file(secrets.token_bytes(32)), 0o600)
     if namespaces.is_real_root():
         folder = state.database.parent
         for path in (folder, *folder.iterdir()):

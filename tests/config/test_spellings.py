@@ -9,7 +9,8 @@ import pytest
 import yaml
 
 from gatekeeper.config.load import load
-from gatekeeper.policy.judge import Judge, Policy
+from gatekeeper.policy.compiled import Policy
+from gatekeeper.policy.judge import Judge
 from gatekeeper.policy.model import Identity
 from tests.policy.judging import on_tunnel
 

@@ -4,8 +4,9 @@ from ipaddress import ip_address
 
 from gatekeeper.config import checks, document, schema
 from gatekeeper.config.reader import Reader
+from gatekeeper.policy.compiled import Policy
 from gatekeeper.policy.content import Content
-from gatekeeper.policy.judge import Judge, Policy
+from gatekeeper.policy.judge import Judge
 from gatekeeper.policy.model import Identity, Request
 
 NOON = 1_800_014_400.0  # 2027-01-15T12:00:00Z

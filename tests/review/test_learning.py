@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from gatekeeper.config import document, schema
 from gatekeeper.config.reader import Reader
-from gatekeeper.policy.judge import Policy
+from gatekeeper.policy.compiled import Policy
 from gatekeeper.policy.paths import AmbiguousPath, readings
 from gatekeeper.review.learned_yaml import as_yaml
 from gatekeeper.review.learning import learn

@@ -6,7 +6,7 @@ import msgspec
 
 from gatekeeper.config import checks, document, schema
 from gatekeeper.config.reader import Reader
-from gatekeeper.policy.judge import Policy
+from gatekeeper.policy.compiled import Policy
 
 WORDS = [f"{field.encode_name}: " for kind in (schema.Config, schema.Rule) for field in msgspec.structs.fields(kind)]
 WORDS += ["&a ", "*a", "<<: ", "!!int ", "\n  - ", "[", "]", "{", "}", "1e999", "9" * 30, "2027-01-15", "1.5h", "null"]

@@ -1,0 +1,49 @@
+"""A configuration made ready for judging: its rules, their indexes and its digest."""
+
+import bisect
+import hashlib
+import math
+
+import msgspec
+
+from gatekeeper.config import schema
+from gatekeeper.policy import addresses
+from gatekeeper.policy.model import DEFAULT_RULE
+from gatekeeper.policy.patterns import HostIndex
+from gatekeeper.policy.rules import Rule
+
+
+class Policy:
+    def __init__(self, config: schema.Config) -> None:
+        self.config = config
+        self.canonical = msgspec.json.encode(msgspec.structs.replace(config, include=()), order="deterministic")
+        self.digest = hashlib.sha256(self.canonical).hexdigest()[:32]
+        self.metadata = addresses.networks(config.upstream.metadata)
+        self.private = addresses.networks(config.upstream.private)
+        self.rules = [Rule(spec, config.mode) for spec in config.rules]
+        self.observes = config.mode == "observe"
+        why, longest = "no rule lists this host", config.approvals.allow_for
+        unlisted = schema.Rule(DEFAULT_RULE, ("*",), action="ask", description=why, allow_for=longest)
+        self.fallback = Rule(unlisted) if config.default == "ask" else None
+        self.catch_all = Rule(schema.Rule(DEFAULT_RULE, ("*",)))
+        self.lapses = sorted({rule.lapses for rule in self.rules} | {math.inf})
+        self.index = HostIndex[Rule]()
+        for rule in (*self.rules, *filter(None, map(Rule.handshake, self.rules))):
+            self.index.add(rule.spec.hosts, rule)
+        self.bypassed = HostIndex[None]()
+        self.bypassed.add(config.upstream.proxy.bypass if config.upstream.proxy else (), None)
+        self.credential_index = HostIndex[str]()
+        for name, credential in config.credentials.items():
+            self.credential_index.add(credential.hosts, name)
+
+    def next_lapse(self, now: float) -> float:
+        return self.lapses[bisect.bisect_right(self.lapses, now)]
+
+    def announcement(self) -> str | None:
+        """What must be said loudly wherever this policy is in force."""
+        if self.observes:
+            return "OBSERVE MODE: what the rules would refuse is let through, and only recorded"
+        if names := [rule.name for rule in self.rules if rule.observed and rule.action != "ask"]:
+            listed = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+            return f"OBSERVE MODE for {listed}: what would be refused there is let through, and only recorded"
+        return None
