@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable
 
 from gatekeeper import limits
-from gatekeeper.tasks import next_turn
+
+_TURN_SECONDS = 0.001  # the least that a turn of the loop repays, so that nobody waits long on an idle process
 
 
 class Buffers:
@@ -27,28 +28,46 @@ class Buffers:
 
 
 class Effort:
-    """The time that a sandbox's input has taken since the others last had a turn, over all its connections."""
+    """The time that a sandbox's input has taken, over all its connections. Once it is spent, others get as much."""
 
     def __init__(self) -> None:
         self.is_spent = False
-        self._seconds = 0.0
-        self._is_renewing = False
+        self._owed = 0.0
+        self._is_repaying = False
+        self._waiting: dict[asyncio.Event, None] = {}
 
     def charge(self, began: float) -> None:
         """For the work done since a reading of `time.perf_counter`."""
-        self._seconds += time.perf_counter() - began
-        self.is_spent = self._seconds > limits.EFFORT_SECONDS
+        self._owed += time.perf_counter() - began
+        if self._owed > limits.EFFORT_SECONDS:
+            self.is_spent = True
 
     async def wait(self) -> None:
-        """The renewal is queued behind those who have just worked, so the sandbox's connections take turns too."""
-        while self.is_spent:
-            if not self._is_renewing:
-                self._is_renewing = True
-                asyncio.get_running_loop().call_soon(self._renew)
-            await next_turn()
+        """First come, first served."""
+        if not self.is_spent:
+            return
+        self._waiting[renewed := asyncio.Event()] = None
+        try:
+            while self.is_spent:
+                if not self._is_repaying:
+                    self._repay_soon()
+                renewed.clear()
+                await renewed.wait()
+        finally:
+            del self._waiting[renewed]
 
-    def _renew(self) -> None:
-        self._seconds, self.is_spent, self._is_renewing = 0, False, False
+    def _repay_soon(self) -> None:
+        self._is_repaying = True
+        asyncio.get_running_loop().call_soon(self._repay, time.perf_counter())
+
+    def _repay(self, since: float) -> None:
+        self._owed -= max(_TURN_SECONDS, time.perf_counter() - since)
+        if self._owed > 0:
+            self._repay_soon()
+            return
+        self._owed, self.is_spent, self._is_repaying = 0, False, False
+        for renewed in self._waiting:
+            renewed.set()
 
 
 class Pace:

@@ -145,6 +145,8 @@ class Stream(asyncio.Protocol):
             if self.buffered or self._put_off:
                 await self.effort.wait()
                 self._catch_up()
+                if self.buffered:
+                    break
                 continue
             if self.ended:
                 if self._failure:

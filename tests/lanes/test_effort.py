@@ -4,6 +4,7 @@ import asyncio
 import ssl
 import time
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 import uvloop
@@ -11,7 +12,9 @@ import uvloop
 from gatekeeper import limits
 from gatekeeper.certificates import Authority, new_authority
 from gatekeeper.ipc.wire import UpstreamFailed
+from gatekeeper.lanes import fairness
 from gatekeeper.lanes.allowance import Allowance
+from gatekeeper.lanes.fairness import Effort
 from gatekeeper.lanes.http1.bodies import ChunkedBody
 from gatekeeper.lanes.http1.client import Http1Call
 from gatekeeper.lanes.http2.connection import Connection
@@ -75,10 +78,11 @@ FRAMES = b"\0\0\0\4\0\0\0\0\0" + b"\0\0\0\xfa\0\0\0\0\0" * 500 + b"\0\0\x08\7\0\
     [(read_records, TEXT), (read_chunks, CHUNKS), (read_frames, FRAMES)],
     ids=["TLS", "chunks", "HTTP/2"],
 )
-@pytest.mark.parametrize(("sandboxes", "most_in_a_turn"), [(1, 1), (CONNECTIONS, CONNECTIONS)])
+@pytest.mark.parametrize(("sandboxes", "most_in_a_turn"), [(1, (1, 2)), (CONNECTIONS, (CONNECTIONS,))])
 def test_one_sandboxs_connections_take_turns_and_those_of_many_do_not(
     contexts, read, sent, sandboxes, most_in_a_turn, monkeypatch
 ):
+    """Two may finish together, since the first records are decrypted before anyone has to wait."""
     monkeypatch.setattr("gatekeeper.lanes.turns.CROWD_MEMORY", 0)
 
     async def play():
@@ -90,7 +94,7 @@ def test_one_sandboxs_connections_take_turns_and_those_of_many_do_not(
             far.write(sent)
             far.send()
         finished = [0]
-        for _ in range(10 * CONNECTIONS):
+        while finished[-1] < CONNECTIONS:
             await turns(1)
             finished.append(sum(reader.done() for reader in readers))
         for reader in readers:
@@ -99,14 +103,49 @@ def test_one_sandboxs_connections_take_turns_and_those_of_many_do_not(
             near.abort(), far.abort()
         return max(after - before for before, after in pairwise(finished))
 
-    assert uvloop.run(play()) == most_in_a_turn
+    assert uvloop.run(asyncio.wait_for(play(), 60)) in most_in_a_turn
+
+
+def test_a_busy_connection_goes_to_the_back_of_its_sandboxs_queue():
+    async def play():
+        effort, order = Effort(), []
+
+        async def work(name):
+            for _ in range(3):
+                await effort.wait()
+                order.append(name)
+                effort.charge(time.perf_counter() - 0.002)
+
+        effort.charge(time.perf_counter() - 0.002)
+        await asyncio.gather(*map(work, "abc"))
+        return "".join(order)
+
+    assert uvloop.run(play()) == "abcabcabc"
+
+
+@pytest.mark.parametrize(("seconds_a_turn", "waited"), [(0, 64), (1 / 64, 4)], ids=["idle", "busy"])
+def test_the_others_get_as_much_time_as_was_taken(monkeypatch, seconds_a_turn, waited):
+    clock = SimpleNamespace(now=0.0625)
+    monkeypatch.setattr(fairness, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+
+    async def play():
+        effort, count = Effort(), 0
+        effort.charge(0)
+        waiting = asyncio.create_task(effort.wait())
+        while not waiting.done():
+            await turns(1)
+            clock.now += seconds_a_turn
+            count += 1
+        return count
+
+    assert waited <= uvloop.run(play()) <= waited + 3
 
 
 @pytest.mark.parametrize("notify", [True, False])
 def test_records_that_were_put_off_come_before_the_end(contexts, notify):
     async def play():
         near, far = await connected(allowance := Allowance(), contexts)
-        allowance.effort.charge(0)
+        allowance.effort.charge(time.perf_counter() - 0.002)
         for _ in range(3):
             far.write(TEXT)
             far.send()
@@ -130,7 +169,7 @@ def test_a_connection_that_was_held_back_is_watched_again_once_it_is_idle(contex
     async def play():
         near, far = await connected(allowance := Allowance(), contexts)
         if size == len(TEXT):
-            allowance.effort.charge(0)
+            allowance.effort.charge(time.perf_counter() - 0.002)
         else:
             limits.EFFORT_SECONDS = float("inf")
         far.write(bytes(size))

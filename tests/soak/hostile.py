@@ -27,6 +27,7 @@ _LONGEST_SECONDS = 300
 _STALL_SECONDS = 20
 _BURST = 100
 _PIPELINED = 10
+_CRUMBS = 7000
 _HTTP2_START = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"
 _UNKNOWN_FRAME, _TINY_CHUNK = b"\0\0\0\xfa\0\0\0\0\0", b"1\r\nx\r\n"
 
@@ -39,7 +40,6 @@ class Hostile:
         self._serials = itertools.count()
         self._address = box.resolve(TERMINATED)
         self._stalled, self._slow = deque(), []
-        self._crumbs = {}  # for each connection, what to send next
 
     def dig_in(self):
         for _ in range(self._share):
@@ -54,12 +54,6 @@ class Hostile:
                 for _ in range(4):
                     client.start("GET", self._path("open", "large-"))
                 self._slow.append(client.sock)
-        for _ in range(self._share * 5):
-            upload = self._head(TERMINATED, "open", method="POST", more="Transfer-Encoding: chunked\r\n")
-            for start, crumb in ((_HTTP2_START, _UNKNOWN_FRAME), (upload, _TINY_CHUNK)):
-                sock = socket.create_connection((self._address, 80))
-                sock.sendall(start)
-                self._crumbs[sock] = crumb
         self.did["slow readers"] = sum(bool(sock.recv(1)) for sock in self._slow)
 
     def flood(self):
@@ -150,12 +144,17 @@ class Hostile:
 
     def _scatter(self):
         """Input that costs the most to parse for its size, on many connections at once."""
-        for sock, crumb in self._crumbs.items():
-            with contextlib.suppress(OSError):
-                sent = sock.send(crumb * 10_000, socket.MSG_DONTWAIT)
-                self._crumbs[sock] = crumb[sent % len(crumb) :] + crumb[: sent % len(crumb)]
-                self.did["crumbs"] += sent // len(crumb)
-        time.sleep(0.2)
+        with contextlib.ExitStack() as stack:
+            volley = {}
+            for _ in range(self._share * 2):
+                upload = self._head(TERMINATED, "open", method="POST", more="Transfer-Encoding: chunked\r\n")
+                for start, crumb in ((_HTTP2_START, _UNKNOWN_FRAME), (upload, _TINY_CHUNK)):
+                    volley[sock := stack.enter_context(socket.create_connection((self._address, 80), 30))] = crumb
+                    sock.sendall(start)
+            for sock, crumb in volley.items():
+                sock.sendall(crumb * _CRUMBS)
+                self.did["crumbs"] += _CRUMBS
+            time.sleep(self._share / 2)  # its own requests wait behind these, and are to flood too
 
     def _sip(self):
         for sock in self._slow:
