@@ -223,11 +223,12 @@ class Stream(asyncio.Protocol):
                 if tls.shake_hands(self.take()):
                     break
             except ssl.SSLError as error:
-                raise self.fault(described(error)) from None
-            finally:
                 self._send_ciphertext(tls.output())
+                raise self.fault(described(error)) from None
+            self._send_ciphertext(tls.output())
             if not await self.wait(deadline):
                 raise self.fault("the connection was closed during the TLS handshake")
+        self._send_ciphertext(tls.last_flight())
         self._tls = tls
         was_ended, self.ended = self.ended, False
         self.data_received(b"")
@@ -246,11 +247,12 @@ class Stream(asyncio.Protocol):
 
     def close(self, *, notify: bool = True) -> None:
         """Close once what was sent has left. Without `notify`, TLS ends with no close_notify."""
-        self._send_departing()
         if self._closed:
             return
-        if self._tls is not None and notify:
-            self._send_ciphertext(self._tls.farewell())
+        last = b""
+        with suppress(self.fault):
+            last = self._sealed() if self._departing and self._unsent else b""
+        self._send_ciphertext(last + self._tls.farewell() if self._tls is not None and notify else last)
         self._closed = True
         self._transport.close()
         self._watch_clock()  # a peer that never reads must not hold the descriptor

@@ -24,7 +24,7 @@ class Tls:
         return self._session.selected_alpn_protocol()
 
     def shake_hands(self, received: bytes) -> bool:
-        """True once that is done. Send `output` afterwards, even after ssl.SSLError."""
+        """True once that is done. Send `last_flight` then; or else `output`, even after ssl.SSLError."""
         self._incoming.write(received)
         try:
             self._session.do_handshake()
@@ -34,6 +34,11 @@ class Tls:
 
     def output(self) -> bytes:
         return self._outgoing.read()
+
+    def last_flight(self) -> bytes:
+        """A session ticket is kept to leave with the reply, if the client has already sent more."""
+        is_ticket = self._session.server_side and self._session.version() == "TLSv1.3"
+        return b"" if is_ticket and self._incoming.pending else self._outgoing.read()
 
     def encrypt(self, data: bytes) -> bytes:
         """Raises ssl.SSLError."""

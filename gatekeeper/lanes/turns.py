@@ -42,12 +42,12 @@ class Turn:
 
     def _count_down(self, turns: int, began: float) -> None:
         loop = asyncio.get_running_loop()
+        if turns:
+            loop.call_soon(self._count_down, turns - 1, began)
+            return
         if time.thread_time() - began > _GATHERING_SECONDS:
             self.crowded, self._is_resting = 0, True
             loop.call_later(_REST_SECONDS, self._end_rest)
-        elif turns:
-            loop.call_soon(self._count_down, turns - 1, began)
-            return
         readers, self._gathered = self._gathered, []
         for reader in readers:
             if not reader.done():

@@ -176,10 +176,10 @@ def test_a_crowd_is_woken_together_and_a_lone_reader_at_once(monkeypatch):
     assert uvloop.run(play()) == ([True, False, False], True, False, True)
 
 
-@pytest.mark.parametrize(("seconds_a_turn", "is_gathered"), [(0.001, True), (0.03, False)])
-def test_nothing_is_gathered_while_turns_are_slow(monkeypatch, seconds_a_turn, is_gathered):
+@pytest.mark.parametrize(("seconds", "is_gathered"), [(0.001, True), (0.03, False)])
+def test_nothing_is_gathered_while_turns_are_slow(monkeypatch, seconds, is_gathered):
     readings = iter(range(100))
-    monkeypatch.setattr(time, "thread_time", lambda: next(readings) * seconds_a_turn)
+    monkeypatch.setattr(time, "thread_time", lambda: next(readings) * seconds)
 
     async def play():
         turn, loop = current_turn(), asyncio.get_running_loop()

@@ -102,11 +102,11 @@ class _Server:
         while await stream.wait(deadline := clock() + limits.KEEP_ALIVE_SECONDS):
             data = stream.take()
             if found := usual.request(data):
-                head, length, size = found
+                head, length, size, keep_alive = found
                 if size < len(data):
                     stream.put_back(data[size:])
                 body = bodies.SizedBody(stream, length) if length else NO_BODY
-                exchange = Http1Exchange(head, body, stream, self._can_reset)
+                exchange = Http1Exchange(head, body, stream, self._can_reset, keep_alive)
             else:
                 stream.put_back(data)
                 if (unusual := await self._read_request(deadline)) is None:

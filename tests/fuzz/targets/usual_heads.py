@@ -14,6 +14,7 @@ WORDS = [
 ]
 WORDS += [
     "Keep-Alive: timeout=5\r\n",
+    "Connection: close\r\n",
     "Connection: x-a\r\n",
     "X-A: 1\r\n",
     "Content_Length",
@@ -31,8 +32,8 @@ def check(data):
     request, response = usual.request(data), usual.response(data)
     if request is not None:
         head, framing = heads.parse_request(whole)
-        assert request == (head, framing.length or 0, len(whole))
-        assert framing.keep_alive and not framing.chunked
+        assert request == (head, framing.length or 0, len(whole), framing.keep_alive)
+        assert not framing.chunked
     general = attempt(heads.parse_response, whole, refusal=heads.BadMessage)
     if response is not None:
         head, framing = general

@@ -1,5 +1,7 @@
 """The short cut may read a head only if the full parser reads the same."""
 
+from itertools import product
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -21,6 +23,8 @@ LINES = st.lists(
 
 REQUEST = b"POST /a?b HTTP/1.1\r\nHost: a.test\r\nA: b\r\nConnection: keep-alive\r\n%bContent-Length: 2\r\n%b\r\n"
 BODILESS = b"GET / HTTP/1.1\r\nhost: a.test\r\n%b%b\r\n"
+CLOSING = REQUEST.replace(b"keep-alive", b"close")
+CLOSING_LATE = b"PUT / HTTP/1.1\r\nHost: a.test\r\n%bContent-Length: 0\r\nConnection: Close\r\n%b\r\n"
 SIZED = b"HTTP/1.1 200 OK\r\n%bContent-Length: 2\r\nKeep-Alive: timeout=5\r\nConnection: Keep-Alive\r\nA: b\r\n%b\r\n"
 CHUNKED = b"HTTP/1.1 404 \r\nA: b\r\n%btransfer-encoding: chunked\r\n%b\r\n"
 
@@ -34,11 +38,11 @@ def agrees_on_request(data):
     """False if the short cut passes."""
     if (found := usual.request(data)) is None:
         return False
-    head, length, size = found
+    head, length, size, keep_alive = found
     assert size == heads.HEAD_END.search(data).end()
     expected, framing = heads.parse_request(data[:size])
     assert (head, length) == (expected, framing.length or 0)
-    assert (framing.chunked, framing.keep_alive, framing.http10) == (False, True, False)
+    assert (framing.chunked, framing.keep_alive, framing.http10) == (False, keep_alive, False)
     return True
 
 
@@ -51,7 +55,7 @@ def agrees_on_response(data):
     return True
 
 
-@pytest.mark.parametrize("template", [REQUEST, BODILESS])
+@pytest.mark.parametrize("template", [REQUEST, BODILESS, CLOSING, CLOSING_LATE])
 def test_an_ordinary_request_takes_the_short_cut(template):
     assert agrees_on_request(template % (b"X-One: 1\r\n", b"X-Two: 2\r\n") + b"next")
 
@@ -62,7 +66,7 @@ def test_an_ordinary_response_takes_the_short_cut(template):
 
 
 @settings(max_examples=2000)
-@given(variations(REQUEST, BODILESS))
+@given(variations(REQUEST, BODILESS, CLOSING, CLOSING_LATE))
 def test_a_request_means_the_same_either_way(data):
     agrees_on_request(data)
 
@@ -75,7 +79,10 @@ def test_a_response_means_the_same_either_way(data):
 
 def test_every_byte_in_every_place_means_the_same_either_way():
     taken = 0
-    for template, agrees in ((REQUEST, agrees_on_request), (SIZED, agrees_on_response), (CHUNKED, agrees_on_response)):
+    for template, agrees in [
+        *product([REQUEST, CLOSING], [agrees_on_request]),
+        *product([SIZED, CHUNKED], [agrees_on_response]),
+    ]:
         data = template % (b"", b"")
         for place in range(len(data)):
             for byte in range(256):
