@@ -45,8 +45,7 @@ class Credential:
 
     def for_sandbox(self, labels: Mapping[str, str]) -> "Credential":
         """Sandboxes share a token only if their labels narrow it to the same repositories."""
-        repositories = repositories_for(self.spec, labels)
-        if repositories == self.spec.repositories:
+        if not (written := self.spec.repositories) or (repositories := repositories_for(self.spec, labels)) == written:
             return self
         narrowed = self._narrowed.pop(repositories, None)
         if narrowed is None:

@@ -28,17 +28,19 @@ class Buffers:
 
 
 class Effort:
-    """The time that a sandbox's input has taken, over all its connections. Once it is spent, others get as much."""
+    """The time that a sandbox's input has taken, over all its connections, less the time that has passed besides."""
 
     def __init__(self) -> None:
         self.is_spent = False
-        self._owed = 0.0
+        self._owed = self._reckoned_at = 0.0
         self._is_repaying = False
         self._waiting: dict[asyncio.Event, None] = {}
 
     def charge(self, began: float) -> None:
         """For the work done since a reading of `time.perf_counter`."""
-        self._owed += time.perf_counter() - began
+        left = self._owed - (began - self._reckoned_at)
+        self._reckoned_at = now = time.perf_counter()
+        self._owed = now - began + (left if left > 0 else 0)
         if self._owed > limits.EFFORT_SECONDS:
             self.is_spent = True
 
@@ -58,10 +60,13 @@ class Effort:
 
     def _repay_soon(self) -> None:
         self._is_repaying = True
-        asyncio.get_running_loop().call_soon(self._repay, time.perf_counter())
+        asyncio.get_running_loop().call_soon(self._repay)
 
-    def _repay(self, since: float) -> None:
-        self._owed -= max(_TURN_SECONDS, time.perf_counter() - since)
+    def _repay(
+        self,
+    ) -> None:
+        before, self._reckoned_at = self._reckoned_at, time.perf_counter()
+        self._owed -= max(_TURN_SECONDS, self._reckoned_at - before)
         if self._owed > 0:
             self._repay_soon()
             return

@@ -18,6 +18,7 @@ class Tls:
         self.failure: str | None = None
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._session = context.wrap_bio(self._incoming, self._outgoing, server_name is None, server_name)
+        self._records = getattr(self._session, "_sslobj", self._session)  # saves a Python call for each
 
     @property
     def protocol(self) -> str | None:
@@ -42,12 +43,12 @@ class Tls:
 
     def encrypt(self, data: bytes) -> bytes:
         """Raises ssl.SSLError."""
-        self._session.write(data)
+        self._records.write(data)
         return self._outgoing.read()
 
     def decrypt(self, received: bytes) -> bytes:
         """What the whole records so far hold, up to an end or a failure."""
-        incoming, read, pieces = self._incoming, self._session.read, []
+        incoming, read, pieces = self._incoming, self._records.read, []
         incoming.write(received)
         try:
             while incoming.pending:

@@ -39,7 +39,8 @@ class Transfer(Struct):
             sink = await self._call.start(request, body, silence)
             if invite_body and not body.done:
                 await self._exchange.send_interim(CONTINUE)
-            self._crossing.bytes_sent += (first := _move(body, sink))
+            first = 0 if body.done else _move(body, sink)
+            self._crossing.bytes_sent += first
             if body.done and first < _SMALL_BODY_BYTES:
                 sent = await self._upload(request, body, sink)
                 await self._download(request)

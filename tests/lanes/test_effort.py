@@ -186,3 +186,14 @@ def test_a_connection_that_was_held_back_is_watched_again_once_it_is_idle(contex
         return is_idle
 
     assert uvloop.run(play()) != is_closed
+
+
+@pytest.mark.parametrize(("pause", "is_spent"), [(0.001, True), (0.003, False)])
+def test_work_with_as_much_time_between_it_is_never_held_up(monkeypatch, pause, is_spent):
+    clock, effort = SimpleNamespace(now=0), Effort()
+    monkeypatch.setattr(fairness, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(limits, "EFFORT_SECONDS", 0.01)
+    for _ in range(100):
+        clock.now += pause + 0.002
+        effort.charge(clock.now - 0.002)
+    assert effort.is_spent == is_spent

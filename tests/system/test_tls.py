@@ -232,3 +232,31 @@ def test_a_server_without_tls_gets_no_request_in_the_clear(box, world):
             sock.sendall(b"GET / HTTP/1.1\r\nHost: brokered.forge.test\r\n\r\n")
             assert read_reply(sock).status == 502
     assert [(data[0], TOKEN.encode() in data) for data in received] == [(0x16, False)] * 2
+
+
+@pytest.mark.parametrize("version", [ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3])
+def test_a_session_is_resumed_though_the_request_came_with_the_end_of_the_handshake(box, version):
+    host, context = "terminated.forge.test", box.tls_context()
+    context.maximum_version = version
+
+    def fetch(session):
+        incoming, outgoing, reply = ssl.MemoryBIO(), ssl.MemoryBIO(), b""
+        tls = context.wrap_bio(incoming, outgoing, server_hostname=host, session=session)
+        with box.connect(host, 443) as sock:
+            while True:
+                try:
+                    tls.do_handshake()
+                    break
+                except ssl.SSLWantReadError:
+                    sock.sendall(outgoing.read())
+                    incoming.write(sock.recv(65536))
+            tls.write(f"GET / HTTP/1.1\r\nHost: {host}\r\nConnection: close\r\n\r\n".encode())
+            sock.sendall(outgoing.read())
+            incoming.write(read_to_end(sock))
+        while piece := tls.read():  # it raises unless the end is a close_notify
+            reply += piece
+        assert reply.startswith(b"HTTP/1.1 200 ")
+        return tls
+
+    first = fetch(None)
+    assert (first.session_reused, fetch(first.session).session_reused) == (False, True)
