@@ -2,7 +2,7 @@
 
 from html import escape
 
-_WIDTH, _LEFT, _LONGEST, _ROW = 720, 200, 440, 30
+_WIDTH, _LEFT, _LONGEST, _ROW = 740, 220, 440, 30
 
 
 def chart(title: str, bars: list[tuple[str, float, bool]]) -> str:

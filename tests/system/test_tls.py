@@ -14,6 +14,7 @@ from tests.lab.daemon import TOKEN
 from tests.lab.sandbox import read_reply, read_to_end
 from tests.lab.waiting import eventually
 from tests.lanes.splits import pieces_of
+from tests.lanes.test_hello import records, vector
 
 CONFIG = """
     credentials:
@@ -28,20 +29,12 @@ ACCESS_DENIED = b"\x15\x03\x03\x00\x02\x02\x31"
 DAY = 24 * 3600
 
 
-def vector(length_size, data):
-    return len(data).to_bytes(length_size) + data
-
-
 def client_hello(*names, size=512):
     """A handshake message of `size` bytes. Padding comes first, so that the name is at the very end."""
     naming = b"".join(b"\0\0" + vector(2, vector(2, b"\0" + vector(2, name))) for name in names)
     start = b"\x03\x03" + bytes(32) + vector(1, b"") + vector(2, b"\x13\x01") + vector(1, b"\0")
     padding = b"\0\x15" + vector(2, bytes(size - len(start) - len(naming) - 10))
     return b"\x01" + vector(3, start + vector(2, padding + naming))
-
-
-def records(message, size=1 << 14):
-    return b"".join(b"\x16\x03\x01" + vector(2, piece) for piece in pieces_of(message, size))
 
 
 def answer_to(box, host, segments):
