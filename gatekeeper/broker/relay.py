@@ -50,7 +50,7 @@ class BrokerRelay(Relay):
         def check(response: Response, body: Body) -> tuple[Response, Body]:
             if response.status == 401:
                 credential.doubt()
-            return screen(scrubber, response, body)
+            return screen(scrubber, self._effort, response, body)
 
         async def fetch() -> Injection:
             current = self.keyring.credentials[name].spec
@@ -87,7 +87,8 @@ class BrokerRelay(Relay):
                 raise UpstreamFailed("the corporate proxy wants another `upstream.proxy.username` or `password`")
             if injection is None or response.status < 400:
                 return response, body
-            return screen(Scrubber((*derived, *spellings(injection.secrets[0])), lambda: None), response, body)
+            scrubber = Scrubber((*derived, *spellings(injection.secrets[0])), lambda: None)
+            return screen(scrubber, self._effort, response, body)
 
         if injection is not None and request.method in ECHOING_METHODS:
             raise Refused(refusal("TRACE would echo the corporate proxy's password"))

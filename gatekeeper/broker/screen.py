@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 import zlib
 
 from gatekeeper import limits
@@ -10,6 +11,7 @@ from gatekeeper.broker.frames import FrameScrubber
 from gatekeeper.broker.scrubber import Scrubber
 from gatekeeper.ipc.wire import UpstreamFailed
 from gatekeeper.lanes.exchange import Body, Response
+from gatekeeper.lanes.fairness import Effort
 from gatekeeper.policy.model import Headers
 
 _INFLATABLE = ([b"gzip"], [b"x-gzip"], [b"deflate"])
@@ -22,7 +24,14 @@ _NOT_PLAIN = re.compile(rb"content-(?:encoding|type:[ \t]*application/(?:grpc|co
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
 
-def screen(scrubber: Scrubber, response: Response, body: Body) -> tuple[Response, Body]:
+def screen(scrubber: Scrubber, effort: Effort, response: Response, body: Body) -> tuple[Response, Body]:
+    began = time.perf_counter()
+    response, body = _screened(scrubber, response, body)
+    effort.charge(began)
+    return response, _Paced(body, effort)
+
+
+def _screened(scrubber: Scrubber, response: Response, body: Body) -> tuple[Response, Body]:
     is_usual = response.status != 101 and not _NOT_PLAIN.search(response.lines.lower())
     if is_usual and not scrubber.finds(response.reason + response.lines):
         return response, _Scrubbed(body, scrubber)
@@ -49,6 +58,33 @@ def screen(scrubber: Scrubber, response: Response, body: Body) -> tuple[Response
 
 def _scrub_fields(scrubber: Scrubber, fields: Headers) -> Headers:
     return [(scrubber.whole(name), scrubber.whole(value)) for name, value in fields]
+
+
+class _Paced:
+    """A piece is inflated and scrubbed only when the sandbox has time for it."""
+
+    def __init__(self, source: Body, effort: Effort) -> None:
+        self.sized = source.sized
+        self.done = source.done
+        self.trailers = source.trailers
+        self._source = source
+        self._effort = effort
+        self._is_put_off = False
+
+    def take(self) -> bytes:
+        source, began = self._source, time.perf_counter()
+        self._is_put_off = self._effort.is_spent and not self.done
+        if self._is_put_off:
+            return b""
+        data = source.take()
+        self._effort.charge(began)
+        self.done, self.trailers = source.done, source.trailers
+        return data
+
+    async def wait(self) -> None:
+        if not self._is_put_off:
+            await self._source.wait()
+        await self._effort.wait()
 
 
 class _Scrubbed:

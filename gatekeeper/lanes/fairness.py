@@ -37,12 +37,27 @@ class Effort:
         self._waiting: dict[asyncio.Event, None] = {}
 
     def charge(self, began: float) -> None:
-        """For the work done since a reading of `time.perf_counter`."""
+        """For the work done since a reading of `time.perf_counter`, or since the last charge if that is later."""
+        if began < self._reckoned_at:
+            began = self._reckoned_at
         left = self._owed - (began - self._reckoned_at)
         self._reckoned_at = now = time.perf_counter()
         self._owed = now - began + (left if left > 0 else 0)
         if self._owed > limits.EFFORT_SECONDS:
             self.is_spent = True
+
+    async def do[**P, T](self, step: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> T:
+        """One step of work, when the sandbox has time for it."""
+        if self.is_spent:
+            await self.wait()
+        return self.do_now(step, *arguments, **options)
+
+    def do_now[**P, T](self, step: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> T:
+        began = time.perf_counter()
+        try:
+            return step(*arguments, **options)
+        finally:
+            self.charge(began)
 
     async def wait(self) -> None:
         """First come, first served."""
@@ -62,9 +77,7 @@ class Effort:
         self._is_repaying = True
         asyncio.get_running_loop().call_soon(self._repay)
 
-    def _repay(
-        self,
-    ) -> None:
+    def _repay(self) -> None:
         before, self._reckoned_at = self._reckoned_at, time.perf_counter()
         self._owed -= max(_TURN_SECONDS, self._reckoned_at - before)
         if self._owed > 0:

@@ -220,7 +220,7 @@ class Stream(asyncio.Protocol):
         deadline = self._loop.time() + limits.HANDSHAKE_SECONDS
         while True:
             try:
-                if tls.shake_hands(self.take()):
+                if await self.effort.do(lambda: tls.shake_hands(self.take())):
                     break
             except ssl.SSLError as error:
                 self._send_ciphertext(tls.output())

@@ -116,12 +116,13 @@ class Connection:
         if site.barred:
             raise Refused(site.barred)
         deadline = asyncio.get_running_loop().time() + limits.HANDSHAKE_SECONDS
+        effort = self._relay.upstreams.allowance.effort
         try:
-            client_hello = reader.feed(first)
+            client_hello = await effort.do(reader.feed, first)
             while client_hello is None:
                 if not (data := await receive(self._sock, deadline)):
                     raise hello.BadHello("it was never finished")
-                client_hello = reader.feed(data)
+                client_hello = await effort.do(reader.feed, data)
         except hello.BadHello as error:
             raise Refused(refusal(f"the TLS ClientHello cannot be judged: {error}")) from None
         check_server_name(client_hello.server_name, site.host)

@@ -1,6 +1,6 @@
 """DNS messages, and how grave a refused name is. No I/O."""
 
-from dnslib import CLASS, QTYPE, RCODE, RR, A, DNSBuffer, DNSHeader, DNSQuestion, DNSRecord
+from dnslib import CLASS, QTYPE, RCODE, RR, A, DNSBuffer, DNSHeader, DNSLabel, DNSQuestion, DNSRecord
 from msgspec.structs import replace
 
 from gatekeeper.policy.judge import Judge
@@ -9,6 +9,8 @@ from gatekeeper.policy.names import BadName, canonical_name, is_metadata_name
 
 _TTL = 60
 _HEADER_BYTES = 12
+_QUESTION_BYTES = 255 + 4  # a name, its type and its class
+_SEARCH_LABELS = 8  # the most that a search domain is taken to have
 
 
 class BadQuery(ValueError):
@@ -19,13 +21,22 @@ class BadQuery(ValueError):
         self.reply = reply
 
 
+class _Uncompressed(DNSBuffer):  # type: ignore[misc]
+    """A first question has no earlier name to point at, and dnslib follows a ring of pointers to the stack's end."""
+
+    def decode_name(self, last: int = -1) -> DNSLabel:
+        if last != -1:
+            raise ValueError("the name has a pointer")
+        return super().decode_name()
+
+
 class Query:
     """Only the header and the question are read; nothing that follows could change the answer."""
 
     def __init__(self, packet: bytes) -> None:
         if len(packet) < _HEADER_BYTES or packet[2] & 0x80:
             raise BadQuery("it is not a DNS query", None)
-        buffer = DNSBuffer(packet)
+        buffer = _Uncompressed(packet[: _HEADER_BYTES + _QUESTION_BYTES])
         self._header = DNSHeader.parse(buffer)
         self._questions: list[DNSQuestion] = []
         if self._header.opcode != 0:
@@ -35,7 +46,7 @@ class Query:
         try:
             question = DNSQuestion.parse(buffer)
             question.pack(DNSBuffer())  # so that the reply can repeat it
-        except Exception:  # dnslib raises several kinds, RecursionError among them
+        except Exception:  # dnslib raises several kinds
             raise BadQuery("its question is malformed", self._reply(RCODE.FORMERR)) from None
         self._questions.append(question)
         self._labels: tuple[bytes, ...] = question.qname.label
@@ -83,7 +94,7 @@ def graded(verdict: Verdict, name: str, judge: Judge) -> Verdict:
     if any(is_metadata_name(stem) for stem in stems):
         return replace(verdict, severity="critical", reason=f"{name} begins with a cloud metadata name", next=None)
     service_host = ".".join(label for label in labels if not label.startswith("_"))  # _https._tcp.NAME
-    from_search_list = any(judge.is_listed(stem) for stem in stems)
+    from_search_list = any(judge.is_listed(stem) for stem in stems[-_SEARCH_LABELS:])
     if from_search_list or (name.startswith("_") and service_host and judge.is_listed(service_host)):
         return replace(verdict, severity="low")
     return verdict

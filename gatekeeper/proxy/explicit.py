@@ -28,12 +28,13 @@ class ExplicitProxy:
         self._relay = relay
         self._pool = pool
         self._leaves = leaves
+        self._effort = relay.upstreams.allowance.effort
 
     async def serve(self, sock: socket.socket) -> None:
         # CONNECT is read from the bare socket, which a tunnel then needs for itself.
         deadline, data = asyncio.get_running_loop().time() + limits.HANDSHAKE_SECONDS, b""
         while _CONNECT.startswith(data[: len(_CONNECT)]) and len(data) < limits.HTTP_HEAD_BYTES:
-            if end := heads.HEAD_END.search(data):
+            if end := await self._effort.do(heads.HEAD_END.search, data):
                 await self._connect(sock, data[: end.end()], data[end.end() :])
                 return
             if not (more := await receive(sock, deadline)):
@@ -45,7 +46,7 @@ class ExplicitProxy:
     async def _connect(self, sock: socket.socket, request: bytes, early: bytes) -> None:
         crossing = Crossing("connect", "", None)
         try:
-            head, _ = heads.parse_request(request, host_required=False)
+            head, _ = await self._effort.do(heads.parse_request, request, host_required=False)
             host, port = split_authority(head.target)
             if port is None:
                 raise BadName("it has no port")

@@ -12,6 +12,7 @@ from gatekeeper.ipc import messages
 from gatekeeper.ipc.channel import Peer
 from gatekeeper.lanes.asking import Asker
 from gatekeeper.lanes.exchange import Response
+from gatekeeper.lanes.fairness import Effort
 from gatekeeper.lanes.replies import failure_response, json_response
 from gatekeeper.policy.judge import Judge
 from gatekeeper.policy.model import Request
@@ -20,17 +21,18 @@ from gatekeeper.policy.rules import Rule
 
 
 class Pages:
-    def __init__(self, judge: Judge, control: Peer, asker: Asker) -> None:
+    def __init__(self, judge: Judge, control: Peer, asker: Asker, effort: Effort) -> None:
         self._judge = judge
         self._control = control
         self._asker = asker
+        self._effort = effort
 
     async def answer(self, request: Request, has_left: Callable[[], bool]) -> tuple[Response, bytes]:
         if request.method not in ("GET", "HEAD"):
             return failure_response(405, f"{INTERNAL_NAME} can only be read")
         match request.path.strip("/").split("/"):
             case [""]:
-                return json_response(200, _overview(self._judge))
+                return self._effort.do_now(lambda: json_response(200, _overview(self._judge)))
             case ["denials"]:
                 reply = await self._control.call(messages.GetDenials(self._judge.sandbox.id), messages.Listing)
                 return json_response(200, {"denials": msgspec.Raw(reply.rows.read_all())})

@@ -7,10 +7,10 @@ from typing import Any
 
 from gatekeeper import limits
 from gatekeeper.errors import GatekeeperError
-from gatekeeper.lanes.fairness import Pace
+from gatekeeper.lanes.fairness import Effort, Pace
 from gatekeeper.lanes.stream import ClientFailed, Stream
 from gatekeeper.policy.judge import Judge
-from gatekeeper.policy.model import Refused, refusal
+from gatekeeper.policy.model import Refused, Verdict, refusal
 from gatekeeper.policy.names import BadName
 from gatekeeper.proxy import dns
 from gatekeeper.proxy.pool import Pool
@@ -24,11 +24,12 @@ _CACHED_QUERY_BYTES = 320
 
 
 class Resolver:
-    def __init__(self, udp: socket.socket, judge: Judge, recorder: Recorder, pool: Pool) -> None:
+    def __init__(self, udp: socket.socket, judge: Judge, recorder: Recorder, pool: Pool, effort: Effort) -> None:
         self._udp = udp
         self._judge = judge
         self._recorder = recorder
         self._pool = pool
+        self._effort = effort
         self._replies: dict[bytes, bytes] = {}  # to allowed queries; both without their id
         self._tasks = Tasks()
         self._pace = Pace()
@@ -103,21 +104,14 @@ class Resolver:
             )
 
     async def _answer(self, packet: bytes) -> bytes | None:
+        question = await self._effort.do(self._read, packet)
+        if not isinstance(question, tuple):
+            return question
+        query, name = question
         try:
-            query = dns.Query(packet)
-        except dns.BadQuery as error:
-            self._recorder.refused(Crossing("dns", "", 53), refusal(f"a packet to port 53 was refused: {error}"))
-            return error.reply
-        try:
-            name = query.name()
-        except BadName as error:
-            self._recorder.refused(Crossing("dns", query.shown_name, 53), refusal(f"the name is malformed: {error}"))
-            return query.no_such_name()
-        try:
-            reply = query.answer(await self._address_of(name))
+            reply = self._effort.do_now(query.answer, await self._address_of(name))
         except Refused as refused:
-            self._recorder.refused(Crossing("dns", name, 53), dns.graded(refused.verdict, name, self._judge))
-            return query.no_such_name()
+            return self._effort.do_now(self._refuse, query, name, refused.verdict)
         except GatekeeperError as error:
             self._recorder.failed(Crossing("dns", name, 53, error=str(error)))
             return query.server_failure()
@@ -126,6 +120,23 @@ class Resolver:
         if len(packet) <= _CACHED_QUERY_BYTES:
             self._replies[packet[2:]] = reply[2:]
         return reply
+
+    def _read(self, packet: bytes) -> tuple[dns.Query, str] | bytes | None:
+        """The query and its name, or else the reply to a malformed one."""
+        try:
+            query = dns.Query(packet)
+        except dns.BadQuery as error:
+            self._recorder.refused(Crossing("dns", "", 53), refusal(f"a packet to port 53 was refused: {error}"))
+            return error.reply
+        try:
+            return query, query.name()
+        except BadName as error:
+            self._recorder.refused(Crossing("dns", query.shown_name, 53), refusal(f"the name is malformed: {error}"))
+            return query.no_such_name()
+
+    def _refuse(self, query: dns.Query, name: str, verdict: Verdict) -> bytes:
+        self._recorder.refused(Crossing("dns", name, 53), dns.graded(verdict, name, self._judge))
+        return query.no_such_name()
 
     async def _address_of(self, name: str) -> str:
         if name.rpartition(".")[2] == "localhost":  # RFC 6761

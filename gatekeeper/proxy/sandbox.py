@@ -49,7 +49,8 @@ class ProxiedSandbox:
         self._pool = Pool(judge, control)
         self.relay = ProxyRelay(judge, recorder, control, broker, Upstreams(control, judge.sandbox.id, recorder, roots))
         self._connections = Tasks()
-        self._resolver = Resolver(listeners.dns_udp.into_socket(), judge, recorder, self._pool)
+        effort = self.relay.upstreams.allowance.effort
+        self._resolver = Resolver(listeners.dns_udp.into_socket(), judge, recorder, self._pool, effort)
         self._rejections = Rejections(listeners.rejections.into_socket(), judge, recorder, self._pool)
         services: list[tuple[Descriptor | None, Service]] = [
             (listeners.tcp, self._serve_transparent),

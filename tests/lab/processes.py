@@ -28,6 +28,16 @@ def is_running(pid: int) -> bool:
     return status_of(pid).get("State", "X")[0] not in "XZ"
 
 
+@contextlib.contextmanager
+def stopped(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        eventually(lambda: status_of(pid)["State"].split()[0] == "T")
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
 def kill_together(*pids: int):
     """All are stopped first, so that none can react to another's death."""
     for number in (signal.SIGSTOP, signal.SIGKILL):

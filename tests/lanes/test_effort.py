@@ -1,6 +1,7 @@
 """However many connections a sandbox keeps busy, each turn of the loop gives it only so much time."""
 
 import asyncio
+import gzip
 import ssl
 import time
 from itertools import pairwise
@@ -8,15 +9,20 @@ from types import SimpleNamespace
 
 import pytest
 import uvloop
+from hyperframe.frame import HeadersFrame
 
 from gatekeeper import limits
+from gatekeeper.broker.screen import screen
+from gatekeeper.broker.scrubber import Scrubber
 from gatekeeper.certificates import Authority, new_authority
 from gatekeeper.ipc.wire import UpstreamFailed
 from gatekeeper.lanes import fairness
 from gatekeeper.lanes.allowance import Allowance
+from gatekeeper.lanes.exchange import Response, whole_body
 from gatekeeper.lanes.fairness import Effort
 from gatekeeper.lanes.http1.bodies import ChunkedBody
 from gatekeeper.lanes.http1.client import Http1Call
+from gatekeeper.lanes.http2 import server as http2_server
 from gatekeeper.lanes.http2.connection import Connection
 from gatekeeper.lanes.stream import ClientFailed, Stream
 from tests.lanes.test_turns import pair, turns
@@ -48,7 +54,18 @@ async def connected(allowance, contexts=None):
     )
     if contexts:
         await asyncio.gather(near.start_tls(contexts[0], "a.test"), far.start_tls(contexts[1]))
+        await allowance.effort.wait()
     return near, far
+
+
+async def most_finished_in_a_turn(tasks):
+    finished = [0]
+    while finished[-1] < len(tasks):
+        await turns(1)
+        finished.append(sum(task.done() for task in tasks))
+    for task in tasks:
+        task.result()
+    return max(after - before for before, after in pairwise(finished))
 
 
 async def read_records(stream, _):
@@ -93,17 +110,61 @@ def test_one_sandboxs_connections_take_turns_and_those_of_many_do_not(
         for _, far in ends:
             far.write(sent)
             far.send()
-        finished = [0]
-        while finished[-1] < CONNECTIONS:
-            await turns(1)
-            finished.append(sum(reader.done() for reader in readers))
-        for reader in readers:
-            reader.result()
+        most = await most_finished_in_a_turn(readers)
         for near, far in ends:
             near.abort(), far.abort()
-        return max(after - before for before, after in pairwise(finished))
+        return most
 
     assert uvloop.run(asyncio.wait_for(play(), 60)) in most_in_a_turn
+
+
+@pytest.mark.parametrize("is_compressed", [False, True])
+@pytest.mark.parametrize(("sandboxes", "most_in_a_turn"), [(1, 1), (CONNECTIONS, CONNECTIONS)])
+def test_one_sandboxs_responses_are_scrubbed_in_turns(is_compressed, sandboxes, most_in_a_turn):
+    async def read(body):
+        data = body.take()
+        while not body.done:
+            await body.wait()
+            data += body.take()
+        assert data == b"a ****** " + TEXT
+
+    async def play():
+        head = Response.of(200, b"OK", [(b"content-encoding", b"gzip")] if is_compressed else [])
+        sent = (gzip.compress if is_compressed else bytes)(b"a secret " + TEXT)
+        efforts = [Effort() for _ in range(sandboxes)] * (CONNECTIONS // sandboxes)
+        scrubbers = [Scrubber([b"secret"], lambda: None) for _ in efforts]
+        bodies = [screen(*each, head, whole_body(sent))[1] for each in zip(scrubbers, efforts, strict=True)]
+        return await most_finished_in_a_turn([asyncio.create_task(read(body)) for body in bodies])
+
+    assert uvloop.run(asyncio.wait_for(play(), 60)) == most_in_a_turn
+
+
+def test_a_stream_that_is_cancelled_while_it_waits_for_time_is_judged_first():
+    async def handle(exchange):
+        seen.append(exchange.head.target)
+        try:
+            await asyncio.Event().wait()
+        finally:
+            seen.append("cancelled")
+
+    async def play():
+        near, far = await connected(allowance := Allowance())
+        serving = asyncio.create_task(http2_server.serve(near, "http", handle, seen.append, allowance))
+        head = HeadersFrame(1, b"\x82\x86\x84\x01\x06a.test", flags=["END_HEADERS", "END_STREAM"])
+        far.write(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + head.serialize())
+        far.send()
+        while not allowance.effort.is_spent:
+            await turns(1)
+        allowance.effort.do_now(time.sleep, 0.1)
+        await turns(3)
+        assert seen == []
+        serving.cancel()
+        await asyncio.wait([serving])
+        far.abort()
+
+    seen = []
+    uvloop.run(asyncio.wait_for(play(), 60))
+    assert seen == ["/", "cancelled"]
 
 
 def test_a_busy_connection_goes_to_the_back_of_its_sandboxs_queue():

@@ -39,6 +39,11 @@ def test_other_types_get_an_empty_answer(kind):
     assert (reply.header.rcode, reply.rr) == (RCODE.NOERROR, [])
 
 
+@pytest.mark.parametrize("labels", [[b"a"] * 127, [b"a" * 63] * 3 + [b"b" * 61]])
+def test_the_longest_name_is_read(labels):
+    assert Query(packet(*labels)).name() == b".".join(labels).decode()
+
+
 def test_a_refused_name_does_not_exist():
     reply = DNSRecord.parse(Query(GOOD).no_such_name())
     assert (reply.header.rcode, reply.rr) == (RCODE.NXDOMAIN, [])
@@ -63,6 +68,7 @@ def test_a_label_cannot_pose_as_another_name(labels):
         (packet(*[b"a" * 63] * 5), RCODE.FORMERR),
         (GOOD[:12] + b"\xc0\x0c\0\1\0\1", RCODE.FORMERR),
         (GOOD[:12] + b"\1a\xc0\x0c\0\1\0\1", RCODE.FORMERR),
+        (GOOD[:12] + b"\1a\xc0\x0b\0\1\0\1", RCODE.FORMERR),  # to a zero in the header
     ],
 )
 def test_a_bad_query_gets_an_error_or_silence(data, code):
@@ -90,6 +96,8 @@ def test_any_reply_to_garbage_is_well_formed(data):
     [
         ("b.test", "high"),
         ("a.test.corp.example", "low"),
+        ("a.test" + ".x" * 8, "low"),
+        ("a.test" + ".x" * 9, "high"),
         ("_https._tcp.a.test", "low"),
         ("_https._tcp.b.test", "high"),
         ("a.test.denied.example", "critical"),

@@ -1,8 +1,6 @@
 """A sandbox at one of its limits, or a process out of descriptors, stops no other sandbox: C21."""
 
 import contextlib
-import os
-import signal
 import socket
 import subprocess
 import threading
@@ -12,7 +10,7 @@ from pathlib import Path
 import pytest
 from dnslib import DNSRecord
 
-from tests.lab.processes import status_of
+from tests.lab.processes import status_of, stopped
 from tests.lab.sandbox import PATIENCE, read_reply
 from tests.lab.waiting import eventually
 
@@ -89,13 +87,9 @@ def test_what_waits_in_the_broker_counts_against_its_sandbox(serve, world):
         for sock in socks:
             sock.sendall(b"GET /held HTTP/1.1\r\nHost: brokered.forge.test\r\n\r\n")
         eventually(lambda: len(world.forge.requests) == len(socks))
-        os.kill(proxy, signal.SIGSTOP)
-        try:
-            eventually(lambda: status_of(proxy)["State"].split()[0] == "T")
+        with stopped(proxy):
             released.set()
             violation = eventually(daemon.violations, 20)[0]
-        finally:
-            os.kill(proxy, signal.SIGCONT)
         assert "more than 2097152 bytes waiting to be read" in violation["reason"]
         assert len(read_reply(socks[0]).body) == size
     assert {each["sandbox"] for each in daemon.violations()} == {violation["sandbox"]}

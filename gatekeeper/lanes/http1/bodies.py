@@ -19,9 +19,11 @@ async def read_head(
     """The bytes up to and including the blank line. None if the stream ends before they begin."""
     data = b""
     while await stream.wait(deadline):
-        searched = max(0, len(data) - 2)
+        searched, began = max(0, len(data) - 2), time.perf_counter()
         data = data + stream.take() if data else stream.take().lstrip(b"\r\n")
-        if end := HEAD_END.search(data, searched, limits.HTTP_HEAD_BYTES):
+        end = HEAD_END.search(data, searched, limits.HTTP_HEAD_BYTES)
+        stream.effort.charge(began)
+        if end:
             stream.put_back(data[end.end() :])
             return data[: end.end()]
         if len(data) >= limits.HTTP_HEAD_BYTES:

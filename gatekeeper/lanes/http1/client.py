@@ -1,5 +1,6 @@
 """One request to a server."""
 
+import time
 from collections.abc import Callable
 
 from msgspec import Struct
@@ -49,8 +50,10 @@ class Http1Call(Struct):
         if not await stream.wait():
             raise UpstreamFailed("the server closed the connection without answering")
         self.heard = True
-        data = stream.take()
-        if found := usual.response(data):
+        data, began = stream.take(), time.perf_counter()
+        found = usual.response(data)
+        stream.effort.charge(began)
+        if found:
             response, length, size = found
             if self._method == "HEAD" or response.status in (204, 304):
                 length = 0
@@ -62,7 +65,7 @@ class Http1Call(Struct):
             return response, bodies.ChunkedBody(stream) if length is None else bodies.SizedBody(stream, length)
         stream.put_back(data)
         try:
-            response, framing = heads.parse_response(await bodies.read_head(stream) or b"")
+            response, framing = await stream.effort.do(heads.parse_response, await bodies.read_head(stream) or b"")
         except heads.BadMessage as error:
             raise UpstreamFailed(f"the server's response is malformed: {error}") from None
         status = response.status

@@ -1,6 +1,7 @@
 """A client's connection: one request after another, each handed to the relay."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
@@ -100,8 +101,10 @@ class _Server:
         stream, clock, turn = self._stream, self._loop.time, self._stream.turn
         stream.when_gone(self._abandon)
         while await stream.wait(deadline := clock() + limits.KEEP_ALIVE_SECONDS):
-            data = stream.take()
-            if found := usual.request(data):
+            data, began = stream.take(), time.perf_counter()
+            found = usual.request(data)
+            stream.effort.charge(began)
+            if found:
                 head, length, size, keep_alive = found
                 if size < len(data):
                     stream.put_back(data[size:])
@@ -115,6 +118,8 @@ class _Server:
             del data  # it may hold much of a body, which would not be counted
             if turn.crowded:
                 await next_turn()  # every head that has arrived is read, and then each is judged
+            if stream.effort.is_spent:
+                await stream.effort.wait()
             self._current = exchange
             if self._gone:
                 self._abandon()
@@ -136,7 +141,7 @@ class _Server:
         try:
             if (data := await bodies.read_head(stream, deadline, heads.could_begin_request)) is None:
                 return None
-            head, framing = heads.parse_request(data)
+            head, framing = await stream.effort.do(heads.parse_request, data)
         except heads.BadMessage as error:
             verdict = replies.not_understood(error)
             self._on_malformed(verdict)

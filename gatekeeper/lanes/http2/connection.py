@@ -44,6 +44,22 @@ class ProtocolBroken(Exception):
 
 class _Protocol(H2Connection):
     MAX_CLOSED_STREAMS = 8 * limits.HTTP2_STREAMS  # remembered for late frames; h2's 65,536 take megabytes
+    _head_bytes = 0
+    _unread = b""
+
+    def receive_some(self, data: bytes) -> tuple[list[events.Event], bytes]:
+        """The events, and what was left unread. A few bytes can stand for a whole head, so heads count in full."""
+        self._head_bytes, self._unread = 0, b""
+        return self.receive_data(data), self._unread
+
+    def _receive_frame(self, frame: Any) -> list[events.Event]:
+        found = super()._receive_frame(frame)
+        self._head_bytes += sum(
+            len(name) + len(value) for each in found for name, value in getattr(each, "headers", ())
+        )
+        if self._head_bytes > _FRAME_BATCH_BYTES:
+            self._unread, self.incoming_buffer._data = bytes(self.incoming_buffer._data), bytearray()
+        return found
 
     def check_unfinished_frame(self) -> None:
         """h2 checks a frame's size only once it has all of it, which may be 16 MiB."""
@@ -315,7 +331,9 @@ class Connection:
         data, began = self._stream.take(), time.perf_counter()
         self._stream.put_back(data[_FRAME_BATCH_BYTES:])
         try:
-            for event in self.protocol.receive_data(data[:_FRAME_BATCH_BYTES]):
+            found, unread = self.protocol.receive_some(data[:_FRAME_BATCH_BYTES])
+            self._stream.put_back(unread)
+            for event in found:
                 self._dispatch(event)
                 if on_event is not None:
                     on_event(event)
