@@ -29,6 +29,7 @@ from gatekeeper.policy.model import Request
 from gatekeeper.proxy import __main__ as real
 from gatekeeper.proxy import internal
 from gatekeeper.worker import run_worker
+from tests.lab.other_proxy import serve_with_proxy
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _RWF_NOAPPEND = 0x20
@@ -165,21 +166,8 @@ class FaultyProxy(real.Proxy):
             return json_response(403, f"{type(error).__name__}: {error}")
 
 
-def _serve_with_this_proxy(mode):
-    from gatekeeper.cli import main
-
-    class Popen(subprocess.Popen):
-        def __init__(self, words, **options):
-            if "gatekeeper.proxy" in words:
-                words = [*words[: words.index("gatekeeper.proxy")], __spec__.name, "proxy", mode]
-            super().__init__(words, **options)
-
-    subprocess.Popen = Popen
-    main()
-
-
 if __name__ == "__main__":
     if sys.argv[1] == "proxy":
         run_worker(real._confine if sys.argv[2] == "confined" else lambda: None, FaultyProxy)
     else:
-        _serve_with_this_proxy(sys.argv.pop(1))
+        serve_with_proxy(__spec__.name, "proxy", sys.argv.pop(1))
