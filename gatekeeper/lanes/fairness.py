@@ -73,6 +73,18 @@ class Effort:
         finally:
             del self._waiting[renewed]
 
+    async def wait_to_judge(self) -> None:
+        """A request that is cancelled meanwhile is still judged and recorded: the task's next wait raises instead."""
+        is_cancelled = False
+        while self.is_spent:
+            try:
+                await self.wait()
+            except asyncio.CancelledError:
+                is_cancelled = True
+        if is_cancelled and (task := asyncio.current_task()):
+            task.uncancel()
+            task.cancel()
+
     def _repay_soon(self) -> None:
         self._is_repaying = True
         asyncio.get_running_loop().call_soon(self._repay)

@@ -14,6 +14,13 @@ from typing import Any
 from gatekeeper import limits
 
 
+def has_finished_sending(sock: Any) -> bool:
+    """Whether the peer has, even behind bytes that are still unread."""
+    poll = select.poll()
+    poll.register(sock.fileno(), select.POLLRDHUP)
+    return bool(poll.poll(0))
+
+
 class HangupWatch:
     """Calls `gone` once, if the peer goes between `start` and `stop`. Stop it before closing the socket."""
 

@@ -121,8 +121,9 @@ class Relay(ABC):
                 verdict = site.judge_request(content, time.time())
                 break
             except BodyNeeded as needed:
+                self._effort.charge(began)
                 await upload.supply(content, needed, self.judge.policy.config.max_parsed_body)
-                await self._effort.wait()
+                await self._effort.wait_to_judge()
         self._effort.charge(began)
         if site.reads_content or content.target:
             crossing.details = content.details()

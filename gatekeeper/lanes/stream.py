@@ -15,7 +15,7 @@ from gatekeeper import limits
 from gatekeeper.ipc.wire import UpstreamFailed
 from gatekeeper.lanes.allowance import Allowance
 from gatekeeper.lanes.fairness import Effort
-from gatekeeper.lanes.hangup import HangupWatch
+from gatekeeper.lanes.hangup import HangupWatch, has_finished_sending
 from gatekeeper.lanes.tls import Tls, described
 from gatekeeper.lanes.turns import current_turn
 
@@ -96,6 +96,16 @@ class Stream(asyncio.Protocol):
         return not (self.ended or self.buffered or self._put_off or self._closed)
 
     @property
+    def has_unread(self) -> bool:
+        return bool(self.buffered or self._put_off)
+
+    @property
+    def has_heard_the_last(self) -> bool:
+        """Like `ended`, but also while reading is held back."""
+        is_watched = self._reading_paused and not self._closed
+        return self.ended or (is_watched and has_finished_sending(self._transport.get_extra_info("socket")))
+
+    @property
     def closed(self) -> bool:
         return self._closed
 
@@ -143,8 +153,7 @@ class Stream(asyncio.Protocol):
         """Wait until there is something to take. False at a clean end."""
         while not self.buffered or self.effort.is_spent:
             if self.buffered or self._put_off:
-                await self.effort.wait()
-                self._catch_up()
+                await self._wait_for_time()
                 if self.buffered:
                     break
                 continue
@@ -154,6 +163,8 @@ class Stream(asyncio.Protocol):
                 return False
             if self._reading_paused:
                 self.read_on()
+            if self._tls is not None and self._tls.keeps_ticket:  # the peer may await the ACK that it would carry
+                self._send_ciphertext(self._tls.ticket())
             self._deadline = deadline
             silent_at = self._last_active + self.silence
             if self._timer is None or self._timer_at > (deadline or silent_at) or self._writer or self._closed:
@@ -303,6 +314,15 @@ class Stream(asyncio.Protocol):
         if (reader := self._reader) is not None and not reader.done():
             self.turn.wake(reader)
 
+    async def _wait_for_time(self) -> None:
+        """Nothing is read meanwhile, since it would count against a sandbox that is not slow to take it."""
+        if not self.ended:
+            self._pause_reading()
+        await self.effort.wait()
+        if self.buffered < limits.STREAM_BUFFER_BYTES:
+            self.read_on()
+        self._catch_up()
+
     def _catch_up(self) -> None:
         if data := self._put_off:
             self._put_off = b""
@@ -312,14 +332,17 @@ class Stream(asyncio.Protocol):
                 self._count()
 
     def _hold_back(self) -> None:
-        is_full = self._put_off or self.buffered >= limits.STREAM_BUFFER_BYTES
-        if is_full and not self._reading_paused and not self._closed:
+        if self._put_off or self.buffered >= limits.STREAM_BUFFER_BYTES:
+            self._pause_reading()
+        if self._reader is None:
+            self._count()
+
+    def _pause_reading(self) -> None:
+        if not self._reading_paused and not self._closed:
             self._reading_paused = True
             self._transport.pause_reading()
             if self._hangup is not None:
                 self._hangup.start()
-        if self._reader is None or self._put_off:
-            self._count()
 
     def eof_received(self) -> bool:
         # uvloop 0.21 reports an end, not an error, when a reset arrives together with the last bytes.

@@ -16,6 +16,7 @@ class Tls:
     def __init__(self, context: ssl.SSLContext, server_name: str | None) -> None:
         self.ended = False  # nothing more can be read
         self.failure: str | None = None
+        self.keeps_ticket = False  # it may, until `ticket` is called
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._session = context.wrap_bio(self._incoming, self._outgoing, server_name is None, server_name)
         self._records = getattr(self._session, "_sslobj", self._session)  # saves a Python call for each
@@ -39,7 +40,13 @@ class Tls:
     def last_flight(self) -> bytes:
         """A session ticket is kept to leave with the reply, if the client has already sent more."""
         is_ticket = self._session.server_side and self._session.version() == "TLSv1.3"
-        return b"" if is_ticket and self._incoming.pending else self._outgoing.read()
+        self.keeps_ticket = is_ticket and bool(self._incoming.pending)
+        return b"" if self.keeps_ticket else self._outgoing.read()
+
+    def ticket(self) -> bytes:
+        """Empty if it has left with a reply."""
+        self.keeps_ticket = False
+        return self._outgoing.read()
 
     def encrypt(self, data: bytes) -> bytes:
         """Raises ssl.SSLError."""

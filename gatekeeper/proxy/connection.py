@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import select
 import socket
 import time
 from contextlib import suppress
@@ -15,6 +14,7 @@ from gatekeeper.lanes import hello
 from gatekeeper.lanes.agreement import check_server_name
 from gatekeeper.lanes.asking import Waiter
 from gatekeeper.lanes.exchange import Origin
+from gatekeeper.lanes.hangup import has_finished_sending
 from gatekeeper.lanes.http1 import heads
 from gatekeeper.lanes.http1 import server as http1_server
 from gatekeeper.lanes.http2 import server as http2_server
@@ -177,7 +177,7 @@ class Connection:
         if verdict.decision == "ask":
             if meter is not None:
                 await meter.check(len(first))
-            waiter = Waiter(self._has_left, partial(self._check_unchanged, verdict))
+            waiter = Waiter(partial(has_finished_sending, self._sock), partial(self._check_unchanged, verdict))
             verdict = await relay.asker.for_connection(verdict, crossing, site.port, waiter)
         if meter is not None:
             await meter.charge(len(first), requests=1)
@@ -197,11 +197,6 @@ class Connection:
                     )
             except TimeoutError:
                 crossing.error = "its rule expired"
-
-    def _has_left(self) -> bool:
-        poll = select.poll()
-        poll.register(self._sock, select.POLLRDHUP)
-        return bool(poll.poll(0))
 
     async def _check_unchanged(self, verdict: Verdict) -> None:
         if self._site.judge_connection(time.time()) != verdict:

@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import ssl
 import time
+from functools import partial
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -18,14 +19,22 @@ from gatekeeper.certificates import Authority, new_authority
 from gatekeeper.ipc.wire import UpstreamFailed
 from gatekeeper.lanes import fairness
 from gatekeeper.lanes.allowance import Allowance
-from gatekeeper.lanes.exchange import Response, whole_body
-from gatekeeper.lanes.fairness import Effort
+from gatekeeper.lanes.exchange import Origin, Response, whole_body
+from gatekeeper.lanes.fairness import Buffers, Effort
+from gatekeeper.lanes.http1 import server as http1_server
 from gatekeeper.lanes.http1.bodies import ChunkedBody
 from gatekeeper.lanes.http1.client import Http1Call
 from gatekeeper.lanes.http2 import server as http2_server
 from gatekeeper.lanes.http2.connection import Connection
 from gatekeeper.lanes.stream import ClientFailed, Stream
+from gatekeeper.lanes.upload import Upload
+from gatekeeper.lanes.upstreams import Upstreams
+from gatekeeper.policy.protocols import git
+from gatekeeper.proxy.relay import ProxyRelay
+from gatekeeper.records.recorder import Recorder
 from tests.lanes.test_turns import pair, turns
+from tests.policy.judging import judge_of
+from tests.records.test_journal import Book
 
 CONNECTIONS = 8
 TEXT = bytes(range(256)) * 20
@@ -45,11 +54,11 @@ def contexts(tmp_path_factory):
     return ssl.create_default_context(cadata=authority.pem.decode()), server
 
 
-async def connected(allowance, contexts=None):
+async def connected(allowance, contexts=None, fault=UpstreamFailed):
     """The sandbox's stream, and its peer's."""
     ends = pair()
     near, far = (
-        await Stream.over(ends[0], UpstreamFailed, allowance=allowance),
+        await Stream.over(ends[0], fault, allowance=allowance),
         await Stream.over(ends[1], ClientFailed),
     )
     if contexts:
@@ -148,7 +157,7 @@ def test_a_stream_that_is_cancelled_while_it_waits_for_time_is_judged_first():
             seen.append("cancelled")
 
     async def play():
-        near, far = await connected(allowance := Allowance())
+        near, far = await connected(allowance := Allowance(), fault=ClientFailed)
         serving = asyncio.create_task(http2_server.serve(near, "http", handle, seen.append, allowance))
         head = HeadersFrame(1, b"\x82\x86\x84\x01\x06a.test", flags=["END_HEADERS", "END_STREAM"])
         far.write(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + head.serialize())
@@ -247,6 +256,126 @@ def test_a_connection_that_was_held_back_is_watched_again_once_it_is_idle(contex
         return is_idle
 
     assert uvloop.run(play()) != is_closed
+
+
+@pytest.mark.parametrize("has_tls", [True, False])
+@pytest.mark.parametrize("is_awaited", [True, False])
+def test_input_that_waits_only_for_time_is_not_held_against_the_sandbox(contexts, has_tls, is_awaited):
+    async def read(stream):
+        size = 0
+        while is_awaited and size < 3 * len(piece) and await stream.wait():
+            size += len(stream.take())
+
+    async def play():
+        allowance = Allowance(Buffers(lambda: 4 * len(piece), overflows.append))
+        ends = [await connected(allowance, contexts if has_tls else None) for _ in range(CONNECTIONS)]
+        allowance.effort.do_now(time.sleep, 0.05)
+        reading = asyncio.gather(*(read(near) for near, _ in ends))
+        for _ in range(3):
+            await turns(3)
+            for _, far in ends:
+                if not far.closed:
+                    far.write(piece)
+                    far.send()
+        await reading
+        for near, far in ends:
+            near.abort(), far.abort()
+
+    piece, overflows = TEXT * 10, []
+    uvloop.run(play())
+    assert bool(overflows) != is_awaited
+
+
+def test_a_peer_is_seen_to_leave_behind_input_that_was_put_off(contexts):
+    async def play():
+        near, far = await connected(allowance := Allowance(), contexts)
+        allowance.effort.do_now(time.sleep, 0.002)
+        far.write(TEXT)
+        far.send()
+        await turns(3)
+        assert (near.has_unread, near.buffered, near.has_heard_the_last) == (True, 0, False)
+        far.close()
+        await turns(3)
+        assert (near.ended, near.has_heard_the_last) == (False, True)
+        near.abort()
+
+    uvloop.run(play())
+
+
+def test_a_last_response_is_not_reset_by_input_that_was_put_off(contexts):
+    async def play():
+        async def handle(exchange):
+            near.effort.do_now(time.sleep, 0.002)
+            for _ in range(2):  # the second stays in the kernel
+                far.write(TEXT)
+                far.send()
+                await turns(3)
+            exchange.respond(Response(204, b"No Content"), whole_body(b"")).end([])
+
+        near, far = await connected(Allowance(), contexts, ClientFailed)
+        serving = asyncio.create_task(http1_server.serve(near, handle, pytest.fail))
+        far.write(b"GET / HTTP/1.1\r\nHost: a.test\r\nConnection: close\r\n\r\n")
+        far.send()
+        while await far.wait():
+            far.take()
+        await turns(20)
+        assert not near.closed
+        far.close()
+        await serving
+
+    uvloop.run(asyncio.wait_for(play(), 60))
+
+
+async def posting(folder, rule, target, media_type, body, length):
+    """A relay that has been sent a request, though it has not run yet."""
+    book, judge, control = Book(folder), judge_of(rule), SimpleNamespace()
+    recorder = Recorder(book.journal, judge.sandbox)
+    relay = ProxyRelay(judge, recorder, control, None, Upstreams(control, "box-1", recorder, None))
+    near, far = await connected(relay.upstreams.allowance, fault=ClientFailed)
+    head = f"POST {target} HTTP/1.1\r\nHost: a.test\r\nContent-Type: {media_type}\r\nContent-Length: {length}\r\n\r\n"
+    near.put_back(head.encode() + body)
+    handle = partial(relay.handle, origin=Origin("http", "a.test", 80))
+    return asyncio.create_task(http1_server.serve(near, handle, pytest.fail)), near, far, book
+
+
+def test_a_body_is_judged_though_its_client_goes_while_it_waits_for_time(tmp_path, monkeypatch):
+    async def play():
+        async def supply_slowly(*arguments):
+            await supply(*arguments)
+            near.effort.do_now(time.sleep, 0.05)
+            near.abort()
+
+        monkeypatch.setattr(Upload, "supply", supply_slowly)
+        rule = "name: a, hosts: a.test, when: request.json.ok"
+        serving, near, far, book = await posting(tmp_path, rule, "/", "application/json", b'{"ok":false}', 12)
+        await asyncio.wait([serving])
+        far.abort()
+        return [record["decision"] for record in book.read()[0]]
+
+    supply = Upload.supply
+    assert uvloop.run(asyncio.wait_for(play(), 60)) == ["deny"]
+
+
+def test_reading_an_unfinished_push_is_counted(tmp_path, monkeypatch):
+    def read_slowly(*arguments):
+        reads.append(True)
+        clock.now += 1
+        return read(*arguments)
+
+    async def play():
+        rule = "name: a, hosts: a.test, git: {repos: x, push: main}"
+        serving, near, far, _ = await posting(tmp_path, rule, "/x.git/git-receive-pack", git.PUSH_REQUEST, b"00", 99)
+        while not reads:
+            await turns(1)
+        is_spent = near.effort.is_spent
+        far.abort(), near.abort()
+        await asyncio.wait([serving])
+        return is_spent
+
+    read, reads, clock = git.PushReader.read, [], SimpleNamespace(now=0)
+    monkeypatch.setattr(time, "perf_counter", lambda: clock.now)
+    monkeypatch.setattr(git.PushReader, "read", read_slowly)
+    assert uvloop.run(asyncio.wait_for(play(), 60))
 
 
 @pytest.mark.parametrize(("pause", "is_spent"), [(0.001, True), (0.003, False)])

@@ -227,6 +227,29 @@ def test_a_server_without_tls_gets_no_request_in_the_clear(box, world):
     assert [(data[0], TOKEN.encode() in data) for data in received] == [(0x16, False)] * 2
 
 
+def shake_hands_but_for_the_last_flight(sock, tls, incoming, outgoing):
+    while True:
+        try:
+            return tls.do_handshake()
+        except ssl.SSLWantReadError:
+            sock.sendall(outgoing.read())
+            incoming.write(sock.recv(65536))
+
+
+def test_a_client_that_has_more_to_send_gets_its_ticket_at_once(box):
+    """Under Nagle's algorithm its body waits for an ACK, which is delayed unless it has bytes to go with."""
+    host, incoming, outgoing = "terminated.forge.test", ssl.MemoryBIO(), ssl.MemoryBIO()
+    tls = box.tls_context().wrap_bio(incoming, outgoing, server_hostname=host)
+    with box.connect(host, 443) as sock:
+        shake_hands_but_for_the_last_flight(sock, tls, incoming, outgoing)
+        tls.write(f"POST / HTTP/1.1\r\nHost: {host}\r\nContent-Length: 2\r\n\r\n".encode())
+        sock.sendall(outgoing.read())
+        incoming.write(sock.recv(65536))
+    with pytest.raises(ssl.SSLWantReadError):
+        tls.read()
+    assert tls.session.has_ticket
+
+
 @pytest.mark.parametrize("version", [ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3])
 def test_a_session_is_resumed_though_the_request_came_with_the_end_of_the_handshake(box, version):
     host, context = "terminated.forge.test", box.tls_context()
@@ -236,13 +259,7 @@ def test_a_session_is_resumed_though_the_request_came_with_the_end_of_the_handsh
         incoming, outgoing, reply = ssl.MemoryBIO(), ssl.MemoryBIO(), b""
         tls = context.wrap_bio(incoming, outgoing, server_hostname=host, session=session)
         with box.connect(host, 443) as sock:
-            while True:
-                try:
-                    tls.do_handshake()
-                    break
-                except ssl.SSLWantReadError:
-                    sock.sendall(outgoing.read())
-                    incoming.write(sock.recv(65536))
+            shake_hands_but_for_the_last_flight(sock, tls, incoming, outgoing)
             tls.write(f"GET / HTTP/1.1\r\nHost: {host}\r\nConnection: close\r\n\r\n".encode())
             sock.sendall(outgoing.read())
             incoming.write(read_to_end(sock))

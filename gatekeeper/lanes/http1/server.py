@@ -42,7 +42,7 @@ class Http1Exchange(Struct):
         return isinstance(self._source, bodies.UntilClose) and self._source.truncated
 
     def has_left(self) -> bool:
-        return self._stream.ended
+        return self._stream.has_heard_the_last
 
     async def send_interim(self, response: Response) -> None:
         if not self._http10:
@@ -130,7 +130,7 @@ class _Server:
             if not exchange.reusable:
                 if exchange.truncated:
                     stream.close(notify=False)
-                elif not exchange.body.done or stream.buffered:
+                elif not exchange.body.done or stream.has_unread:
                     await _discard_input(stream)
                 return
             if stream.buffered:

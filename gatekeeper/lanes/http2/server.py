@@ -154,16 +154,8 @@ class _Server:
         self._connection.allowance.streams.give_back(1)
         stream.close(ErrorCodes.NO_ERROR if stream.sent_all else ErrorCodes.INTERNAL_ERROR)
 
-    async def _wait_for_time(self) -> None:
-        """A request that is cancelled meanwhile is still judged and recorded; but nothing more is waited for."""
-        while self._stream.effort.is_spent:
-            with suppress(asyncio.CancelledError):
-                await self._stream.effort.wait()
-        if (task := asyncio.current_task()) and task.cancelling():
-            task.cancel()
-
     async def _exchange(self, stream: Http2Stream, fields: Headers, *, ended: bool) -> None:
-        await self._wait_for_time()
+        await self._stream.effort.wait_to_judge()
         with suppress(ClientFailed, TimeoutError):
             try:
                 head, length = self._stream.effort.do_now(read_head, fields, self._scheme, ended=ended)
