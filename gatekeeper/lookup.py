@@ -6,6 +6,7 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from ipaddress import ip_address
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from gatekeeper.policy.addresses import Address
 from gatekeeper.policy.names import split_authority
 
 _MAX_ADDRESSES = 16  # of each family
+_THREADS = 256  # for the host's resolver; each starts when it is first needed
 _UNKNOWN_TTL = 5  # for failures, and for the host's resolver, which does not say
 _TRY_SECONDS = 1.5
 _IPV6_GRACE_SECONDS = 0.5
@@ -33,36 +35,56 @@ class Lookups:
     def __init__(self, nameservers: Sequence[str]) -> None:
         self._nameservers = [(host, port or 53) for host, port in map(split_authority, nameservers)]
         self._cache: dict[str, tuple[float, asyncio.Task[Found]]] = {}
-        self._threads = ThreadPoolExecutor(64)
+        self._threads = ThreadPoolExecutor(_THREADS)
 
-    async def find(self, name: str, ttl_floor: float, before_asking: Callable[[], None]) -> Found:
-        asked, task = self._cache.get(name, (0.0, None))
-        if task is not None and task.done():
-            lifetime = min(max(task.result().ttl, ttl_floor), limits.LOOKUP_TTL_CEILING_SECONDS)
-            if time.monotonic() - asked > lifetime:
-                task = None
-        if task is None:
-            before_asking()
-            self._cache.pop(name, None)
-            if len(self._cache) >= limits.CACHED_LOOKUPS:
-                del self._cache[next(iter(self._cache))]
-            task = asyncio.create_task(self._ask(name))
-            self._cache[name] = time.monotonic(), task
+    async def find(
+        self, name: str, ttl_floor: float, before_asking: Callable[[], None], threads: asyncio.Semaphore | None = None
+    ) -> Found:
+        """`threads` is the asker's share of them. A thread cannot be called back, so it counts until it returns."""
+        if task := self._cached(name, ttl_floor):
+            return await asyncio.shield(task)
+        with ExitStack() as held:
+            if threads is not None and not self._nameservers:
+                try:
+                    await asyncio.wait_for(threads.acquire(), limits.LOOKUP_SECONDS)
+                except TimeoutError:
+                    return Found((), failure="the resolver has yet to answer the sandbox's other look-ups")
+                held.callback(threads.release)
+            if (task := self._cached(name, ttl_floor)) is None:
+                before_asking()
+                self._cache.pop(name, None)
+                if len(self._cache) >= limits.CACHED_LOOKUPS:
+                    del self._cache[next(iter(self._cache))]
+                task = asyncio.create_task(self._ask(name, held.pop_all().close))
+                self._cache[name] = time.monotonic(), task
         return await asyncio.shield(task)
 
-    async def _ask(self, name: str) -> Found:
+    def _cached(self, name: str, ttl_floor: float) -> asyncio.Task[Found] | None:
+        asked, task = self._cache.get(name, (0.0, None))
+        if task is None or not task.done():
+            return task
+        lifetime = min(max(task.result().ttl, ttl_floor), limits.LOOKUP_TTL_CEILING_SECONDS)
+        return task if time.monotonic() - asked <= lifetime else None
+
+    async def _ask(self, name: str, thread_ended: Callable[[], None]) -> Found:
         try:
             async with asyncio.timeout(limits.LOOKUP_SECONDS):
-                return await (self._ask_nameservers(name) if self._nameservers else self._ask_host(name))
+                return await (self._ask_nameservers(name) if self._nameservers else self._ask_host(name, thread_ended))
         except TimeoutError:
             return Found((), failure="the resolver did not answer")
         except Exception as error:  # whatever a resolver sends, the outcome is a cached failure
             return Found((), failure=f"the resolver failed ({type(error).__name__})")
 
-    async def _ask_host(self, name: str) -> Found:
-        arguments = name.encode(), None, socket.AF_UNSPEC, socket.SOCK_STREAM
+    async def _ask_host(self, name: str, thread_ended: Callable[[], None]) -> Found:
+        loop = asyncio.get_running_loop()
         try:
-            infos = await asyncio.get_running_loop().run_in_executor(self._threads, socket.getaddrinfo, *arguments)
+            asking = self._threads.submit(socket.getaddrinfo, name.encode(), None, socket.AF_UNSPEC, socket.SOCK_STREAM)
+        except RuntimeError:  # no thread could be started
+            thread_ended()
+            raise
+        asking.add_done_callback(lambda _: loop.call_soon_threadsafe(thread_ended))
+        try:
+            infos = await asyncio.wrap_future(asking)
         except socket.gaierror as error:
             missing = error.errno in (socket.EAI_NONAME, socket.EAI_NODATA)
             return Found(()) if missing else Found((), failure=f"the resolver failed: {error.strerror}")

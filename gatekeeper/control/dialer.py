@@ -42,6 +42,7 @@ class Dialer:
         self._names = names
         self._lookups = lookups
         self._corporate = corporate
+        self._threads = asyncio.Semaphore(limits.SANDBOX_LOOKUP_THREADS)
         self._permits: deque[tuple[str, int, float]] = deque(maxlen=limits.CONNECTIONS)
         self._under_way: set[asyncio.Task[messages.Dialled]] = set()
         self._closed = False
@@ -96,7 +97,8 @@ class Dialer:
     async def _resolve_and_connect(
         self, host: str, port: int, rules: list[Rule], corporate: CorporateProxy | None
     ) -> messages.Dialled:
-        find = partial(self._lookups.find, host, before_asking=partial(self._recorder.event, "lookup", name=host))
+        record = partial(self._recorder.event, "lookup", name=host)
+        find = partial(self._lookups.find, host, before_asking=record, threads=self._threads)
         found = await find(limits.LOOKUP_TTL_FLOOR_SECONDS)
         try:
             if not found.addresses:

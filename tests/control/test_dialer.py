@@ -6,9 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from gatekeeper import limits
 from gatekeeper.control.dialer import Dialer
 from gatekeeper.ipc import messages
-from gatekeeper.ipc.wire import CallFailed
+from gatekeeper.ipc.wire import CallFailed, UpstreamFailed
 from gatekeeper.lookup import Lookups
 from tests.lab.world import NAME_SERVER, OPENED
 from tests.policy.judging import judge_of
@@ -52,3 +53,34 @@ async def test_closing_ends_a_dial_that_is_waiting_for_its_look_up_and_starts_no
                 sock.settimeout(20)
                 assert sock.recv(5) == b"hello"
         assert (recorded, len(accepted)) == (["raw.forge.test", "late.forge.test"], 2)
+
+
+async def test_a_sandbox_has_only_its_share_of_the_threads_that_ask_the_hosts_resolver(world, monkeypatch):
+    proceed, resolve, recorded = threading.Event(), world.dns.resolve, []
+
+    def held(request, handler):
+        if "slow" in str(request.q.qname):
+            proceed.wait(20)
+        return resolve(request, handler)
+
+    async def dial(dialer, name):
+        (await dialer.dial(messages.Dial("box-1", f"{name}.forge.test", 80, ("web",)))).socket.close()
+
+    monkeypatch.setattr(world.dns, "resolve", held)
+    monkeypatch.setattr(limits, "SANDBOX_LOOKUP_THREADS", 2)
+    judge, lookups = judge_of(f"name: web, hosts: ['*.forge.test'], private: [{OPENED}]"), Lookups([])
+    recorder = SimpleNamespace(event=lambda _, name: recorded.append(name.partition(".")[0]))
+    names = SimpleNamespace(admit=lambda _: asyncio.sleep(0))
+    busy, neighbour = (Dialer(judge, recorder, names, lookups, None) for _ in range(2))
+    try:
+        with monkeypatch.context() as patch:
+            patch.setattr(limits, "LOOKUP_SECONDS", 0.2)
+            await asyncio.gather(dial(busy, "slow1"), dial(busy, "slow2"), return_exceptions=True)
+            with pytest.raises(UpstreamFailed, match="other look-ups"):
+                await dial(busy, "docs")
+        await dial(neighbour, "docs")
+        await dial(busy, "docs")
+    finally:
+        proceed.set()
+    await asyncio.gather(*(dial(busy, name) for name in "abc"))
+    assert recorded == ["slow1", "slow2", "docs", "a", "b", "c"]
