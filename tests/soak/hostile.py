@@ -30,6 +30,8 @@ _PIPELINED = 10
 _CRUMBS = 7000
 _HTTP2_START = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"
 _UNKNOWN_FRAME, _TINY_CHUNK = b"\0\0\0\xfa\0\0\0\0\0", b"1\r\nx\r\n"
+_TINY_RECORD = b"\x16\3\1\0\1\0"
+_LONG_HELLO_START = b"\x16\3\1\0\4\1\0\x3f\xff"
 
 
 class Hostile:
@@ -101,7 +103,7 @@ class Hostile:
                 self._stalled.popleft().close()
 
     def _query(self):
-        names = (TERMINATED, f"{next(self._serials)}{UNLISTED}")
+        names = (TERMINATED, f"{'a.' * 100}{next(self._serials)}{UNLISTED}")
         with socket.socket(type=socket.SOCK_DGRAM) as sock:
             for packet in [DNSRecord.question(name).pack() for name in names] * _BURST:
                 sock.sendto(packet, ("127.0.0.1", 53))
@@ -148,8 +150,12 @@ class Hostile:
             volley = {}
             for _ in range(self._share * 2):
                 upload = self._head(TERMINATED, "open", method="POST", more="Transfer-Encoding: chunked\r\n")
-                for start, crumb in ((_HTTP2_START, _UNKNOWN_FRAME), (upload, _TINY_CHUNK)):
-                    volley[sock := stack.enter_context(socket.create_connection((self._address, 80), 30))] = crumb
+                for port, start, crumb in (
+                    (80, _HTTP2_START, _UNKNOWN_FRAME),
+                    (80, upload, _TINY_CHUNK),
+                    (443, _LONG_HELLO_START, _TINY_RECORD),
+                ):
+                    volley[sock := stack.enter_context(socket.create_connection((self._address, port), 30))] = crumb
                     sock.sendall(start)
             for sock, crumb in volley.items():
                 sock.sendall(crumb * _CRUMBS)
