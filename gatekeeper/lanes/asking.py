@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from gatekeeper import limits
 from gatekeeper.approval import State
 from gatekeeper.ipc import messages
-from gatekeeper.ipc.channel import Peer
 from gatekeeper.ipc.wire import CallFailed
+from gatekeeper.lanes.rationing import RationedCalls
 from gatekeeper.lanes.upload import Need, Upload
 from gatekeeper.policy.judge import Judge
 from gatekeeper.policy.model import Refused, Request, Verdict
@@ -31,7 +31,7 @@ class Waiter(NamedTuple):
 class Asker:
     """One per sandbox and process."""
 
-    def __init__(self, control: Peer, judge: Judge, recorder: Recorder) -> None:
+    def __init__(self, control: RationedCalls, judge: Judge, recorder: Recorder) -> None:
         self._control = control
         self._judge = judge
         self._recorder = recorder

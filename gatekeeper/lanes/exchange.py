@@ -33,6 +33,7 @@ class RequestHead(Struct, gc=False):
     target: str
     authority: str | None
     headers: Headers
+    size: int = 0
     upgrade: str | None = None
     expects_continue: bool = False
     grants: tuple[str, ...] = ()

@@ -2,7 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Coroutine, Generator
+from typing import Any
 
 from gatekeeper import limits
 
@@ -33,12 +35,12 @@ class Effort:
     def __init__(self) -> None:
         self.is_spent = False
         self._owed = self._reckoned_at = 0.0
-        self._is_repaying = False
+        self._is_repaying = self._is_in_step = False
         self._waiting: dict[asyncio.Event, None] = {}
 
     def charge(self, began: float) -> None:
         """For the work done since a reading of `time.perf_counter`, or since the last charge if that is later."""
-        if began < self._reckoned_at:
+        if began < self._reckoned_at or self._is_in_step:
             began = self._reckoned_at
         left = self._owed - (began - self._reckoned_at)
         self._reckoned_at = now = time.perf_counter()
@@ -59,6 +61,26 @@ class Effort:
         finally:
             self.charge(began)
 
+    @types.coroutine
+    def count_all_of(self, work: Coroutine[Any, Any, None]) -> Generator[Any, Any]:
+        """Await it, and charge for everything that it does between its waits."""
+        resume: Callable[[Any], Any] = work.send
+        given = None
+        while True:
+            before, self._reckoned_at = self._reckoned_at, time.perf_counter()
+            self._owed, self._is_in_step = max(0, self._owed - (self._reckoned_at - before)), True
+            try:
+                awaited = resume(given)
+            except StopIteration:
+                return
+            finally:
+                self.charge(self._reckoned_at)
+                self._is_in_step, given = False, None
+            try:
+                resume, given = work.send, (yield awaited)
+            except BaseException as error:
+                resume, given = work.throw, error
+
     async def wait(self) -> None:
         """First come, first served."""
         if not self.is_spent:
@@ -72,18 +94,6 @@ class Effort:
                 await renewed.wait()
         finally:
             del self._waiting[renewed]
-
-    async def wait_to_judge(self) -> None:
-        """A request that is cancelled meanwhile is still judged and recorded: the task's next wait raises instead."""
-        is_cancelled = False
-        while self.is_spent:
-            try:
-                await self.wait()
-            except asyncio.CancelledError:
-                is_cancelled = True
-        if is_cancelled and (task := asyncio.current_task()):
-            task.uncancel()
-            task.cancel()
 
     def _repay_soon(self) -> None:
         self._is_repaying = True

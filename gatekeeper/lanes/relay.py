@@ -20,6 +20,7 @@ from gatekeeper.lanes.exchange import Call, Exchange, NotSent, NotTaken, Origin,
 from gatekeeper.lanes.fairness import Buffers, Pace
 from gatekeeper.lanes.metering import Meter, size_of
 from gatekeeper.lanes.passages import Passages
+from gatekeeper.lanes.rationing import RationedCalls
 from gatekeeper.lanes.refusing import refusal_for
 from gatekeeper.lanes.replay import Replay
 from gatekeeper.lanes.stream import ClientFailed
@@ -35,6 +36,7 @@ from gatekeeper.tasks import next_turn
 
 _log = logging.getLogger(__name__)
 _ATTEMPTS = range(1, limits.SEND_ATTEMPTS + 1)
+_SMALL_HEAD_BYTES = limits.KIB  # with no body either, only its parsing and judging are worth timing
 _SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
 
 
@@ -45,7 +47,8 @@ class Relay(ABC):
         self.judge = judge
         self.recorder = recorder
         self.upstreams = upstreams
-        self.asker = Asker(control, judge, recorder)
+        self._calls = RationedCalls(control)
+        self.asker = Asker(self._calls, judge, recorder)
         self.passages = Passages(judge, recorder)
         upstreams.allowance.buffers = Buffers(lambda: judge.policy.config.limits.buffered, self._overflowed)
         self._pace = Pace()
@@ -62,8 +65,13 @@ class Relay(ABC):
         advice = "Read what you ask for, or raise `limits.buffered`."
         self.recorder.refused(Crossing("tcp", "", None), refusal(f"a connection was closed: {reason}", advice))
 
-    async def handle(self, exchange: Exchange, origin: Origin) -> None:
+    def handle(self, exchange: Exchange, origin: Origin) -> Awaitable[None]:
         """Whatever goes wrong, the client gets an answer or an abort, and the server nothing unjudged."""
+        work = self._handle(exchange, origin)
+        is_small = exchange.head.size <= _SMALL_HEAD_BYTES and exchange.body.done
+        return work if is_small else self._effort.count_all_of(work)
+
+    async def _handle(self, exchange: Exchange, origin: Origin) -> None:
         head = exchange.head
         crossing = Crossing.of_request(origin.scheme, origin.host, origin.port, head.method, head.target)
         if delay := self.delay():
@@ -73,6 +81,8 @@ class Relay(ABC):
         try:
             if self._in_progress > limits.REQUESTS:
                 self._check_room()
+            if self._effort.is_spent:
+                await self._wait_for_time(crossing)
             await self.dispatch(exchange, agreed_request(head, origin), upload, crossing)
             return
         except Refused as refused:
@@ -90,6 +100,14 @@ class Relay(ABC):
             upload.release()
             self.recorder.finished(crossing)
         await replies.send_reply(exchange, reply)
+
+    async def _wait_for_time(self, crossing: Crossing) -> None:
+        try:
+            await self._effort.wait()
+        except asyncio.CancelledError:
+            if crossing.error is None:  # or else a review has recorded its refusal
+                self.recorder.refused(crossing, refusal(f"{ABANDONED}, before its turn came", severity="low"))
+            raise
 
     def _check_room(self) -> None:
         if self._in_progress > (most := max(limits.REQUESTS, self.judge.policy.config.limits.connections)):
@@ -121,9 +139,8 @@ class Relay(ABC):
                 verdict = site.judge_request(content, time.time())
                 break
             except BodyNeeded as needed:
-                self._effort.charge(began)
                 await upload.supply(content, needed, self.judge.policy.config.max_parsed_body)
-                await self._effort.wait_to_judge()
+                await self._wait_for_time(crossing)
         self._effort.charge(began)
         if site.reads_content or content.target:
             crossing.details = content.details()

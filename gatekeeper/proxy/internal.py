@@ -9,10 +9,10 @@ import msgspec
 from gatekeeper import limits
 from gatekeeper.config import values
 from gatekeeper.ipc import messages
-from gatekeeper.ipc.channel import Peer
 from gatekeeper.lanes.asking import Asker
 from gatekeeper.lanes.exchange import Response
 from gatekeeper.lanes.fairness import Effort
+from gatekeeper.lanes.rationing import RationedCalls
 from gatekeeper.lanes.replies import failure_response, json_response
 from gatekeeper.policy.judge import Judge
 from gatekeeper.policy.model import Request
@@ -21,7 +21,7 @@ from gatekeeper.policy.rules import Rule
 
 
 class Pages:
-    def __init__(self, judge: Judge, control: Peer, asker: Asker, effort: Effort) -> None:
+    def __init__(self, judge: Judge, control: RationedCalls, asker: Asker, effort: Effort) -> None:
         self._judge = judge
         self._control = control
         self._asker = asker

@@ -17,7 +17,7 @@ from gatekeeper.records.recorder import Crossing, Recorder
 class ProxyRelay(Relay):
     def __init__(self, judge: Judge, recorder: Recorder, control: Peer, broker: Peer, upstreams: Upstreams) -> None:
         super().__init__(judge, recorder, control, upstreams)
-        self._pages = Pages(judge, control, self.asker, self._effort)
+        self._pages = Pages(judge, self._calls, self.asker, self._effort)
         self._broker = BrokerLanes(broker, judge.sandbox.id, upstreams.allowance)
 
     async def dispatch(self, exchange: Exchange, request: Request, upload: Upload, crossing: Crossing) -> None:

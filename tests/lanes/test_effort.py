@@ -10,7 +10,6 @@ from types import SimpleNamespace
 
 import pytest
 import uvloop
-from hyperframe.frame import HeadersFrame
 
 from gatekeeper import limits
 from gatekeeper.broker.screen import screen
@@ -24,7 +23,6 @@ from gatekeeper.lanes.fairness import Buffers, Effort
 from gatekeeper.lanes.http1 import server as http1_server
 from gatekeeper.lanes.http1.bodies import ChunkedBody
 from gatekeeper.lanes.http1.client import Http1Call
-from gatekeeper.lanes.http2 import server as http2_server
 from gatekeeper.lanes.http2.connection import Connection
 from gatekeeper.lanes.stream import ClientFailed, Stream
 from gatekeeper.lanes.upload import Upload
@@ -148,32 +146,38 @@ def test_one_sandboxs_responses_are_scrubbed_in_turns(is_compressed, sandboxes, 
     assert uvloop.run(asyncio.wait_for(play(), 60)) == most_in_a_turn
 
 
-def test_a_stream_that_is_cancelled_while_it_waits_for_time_is_judged_first():
-    async def handle(exchange):
-        seen.append(exchange.head.target)
-        try:
+def test_every_step_of_counted_work_is_charged_once_and_its_waits_are_not(monkeypatch):
+    clock, effort = SimpleNamespace(now=0), Effort()
+    monkeypatch.setattr(fairness, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(limits, "EFFORT_SECONDS", 4.5)
+
+    def take(seconds):
+        clock.now += seconds
+
+    async def work():
+        take(2)
+        effort.do_now(take, 1)
+        take(1)
+        assert not effort.is_spent
+        with pytest.raises(asyncio.CancelledError):
             await asyncio.Event().wait()
-        finally:
-            seen.append("cancelled")
+        assert not effort.is_spent
+        take(2)
+        raise KeyError
 
     async def play():
-        near, far = await connected(allowance := Allowance(), fault=ClientFailed)
-        serving = asyncio.create_task(http2_server.serve(near, "http", handle, seen.append, allowance))
-        head = HeadersFrame(1, b"\x82\x86\x84\x01\x06a.test", flags=["END_HEADERS", "END_STREAM"])
-        far.write(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + head.serialize())
-        far.send()
-        while not allowance.effort.is_spent:
-            await turns(1)
-        allowance.effort.do_now(time.sleep, 0.1)
-        await turns(3)
-        assert seen == []
-        serving.cancel()
-        await asyncio.wait([serving])
-        far.abort()
+        async def counted():
+            await effort.count_all_of(work())
 
-    seen = []
-    uvloop.run(asyncio.wait_for(play(), 60))
-    assert seen == ["/", "cancelled"]
+        task = asyncio.create_task(counted())
+        await turns(2)
+        take(1)
+        task.cancel()
+        with pytest.raises(KeyError):
+            await task
+
+    uvloop.run(play())
+    assert effort.is_spent
 
 
 def test_a_busy_connection_goes_to_the_back_of_its_sandboxs_queue():
@@ -338,7 +342,7 @@ async def posting(folder, rule, target, media_type, body, length):
     return asyncio.create_task(http1_server.serve(near, handle, pytest.fail)), near, far, book
 
 
-def test_a_body_is_judged_though_its_client_goes_while_it_waits_for_time(tmp_path, monkeypatch):
+def test_a_request_is_recorded_though_its_client_goes_while_it_waits_for_time(tmp_path, monkeypatch):
     async def play():
         async def supply_slowly(*arguments):
             await supply(*arguments)
@@ -350,10 +354,10 @@ def test_a_body_is_judged_though_its_client_goes_while_it_waits_for_time(tmp_pat
         serving, near, far, book = await posting(tmp_path, rule, "/", "application/json", b'{"ok":false}', 12)
         await asyncio.wait([serving])
         far.abort()
-        return [record["decision"] for record in book.read()[0]]
+        return [(record["decision"], record["reason"].endswith("before its turn came")) for record in book.read()[0]]
 
     supply = Upload.supply
-    assert uvloop.run(asyncio.wait_for(play(), 60)) == ["deny"]
+    assert uvloop.run(asyncio.wait_for(play(), 60)) == [("deny", True)]
 
 
 def test_reading_an_unfinished_push_is_counted(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """A sandbox sends input that is costly to read on many connections at once. Its neighbour does not wait for it all."""
 
 import contextlib
+import json
 import socket
 import ssl
 from pathlib import Path
@@ -9,6 +10,7 @@ import hpack
 import pytest
 from hyperframe.frame import HeadersFrame, SettingsFrame
 
+from tests.lab.http2 import Http2Client
 from tests.lab.processes import stopped
 from tests.lab.sandbox import read_reply
 from tests.lab.waiting import eventually
@@ -18,10 +20,15 @@ CONFIG = """
     daemon: {proxies: 1}
     rules:
       - {name: docs, hosts: [docs.forge.test], paths: [/open]}
+      - {name: git, hosts: [docs.forge.test], git: {repos: x, push: main}}
+      - {name: reads, hosts: [api.forge.test], when: 'graphql.operation == "query"'}
 """
 CONNECTIONS = 250
 ERRANDS = 20  # each takes a turn of the proxy's loop, and together more turns than any of the inputs
 HEAD = b"GET /closed HTTP/1.1\r\nHost: docs.forge.test\r\n"
+REFS = [b"%b %b refs/heads/b%d" % (b"0" * 40, b"1" * 40, number) for number in range(550)]
+PUSH = b"".join(b"%04x%b" % (len(line) + 4, line) for line in (REFS[0] + b"\0report-status", *REFS[1:])) + b"0000"
+PUSH_HEAD = HEAD.replace(b"GET /closed", b"POST /y.git/git-receive-pack") + b"Content-Length: %d\r\n" % len(PUSH)
 LONG_QUERY = packet(*[b"a"] * 120)
 
 
@@ -47,6 +54,7 @@ INPUTS = {  # the port, and what is sent on each connection; all of it makes so 
     "usual fields": (80, [HEAD + b"a: b\r\n" * 10000 + b"\r\n"] * CONNECTIONS),
     "tokens": (80, [HEAD + b"Connection: " + b"a," * 10000 + b"\r\n\r\n"] * CONNECTIONS),
     "path": (80, [HEAD.replace(b"/closed", b"/a/%2e%2e" * 1000) + b"\r\n"] * CONNECTIONS),
+    "push": (80, [PUSH_HEAD + b"Content-Type: application/x-git-receive-pack-request\r\n\r\n" + PUSH] * CONNECTIONS),
     "compressed heads": (80, [compressed_heads()]),
     "CONNECT": (3128, [b"CONNECT a.test:1 HTTP/1.1\r\n" + b"a:b\r\n" * 6000 + b"\r\n"] * CONNECTIONS),
     "DNS": (53, [len(LONG_QUERY).to_bytes(2) + LONG_QUERY] * CONNECTIONS),
@@ -72,3 +80,23 @@ def test_a_neighbours_requests_are_judged_before_the_last_of_it(daemon, world, p
     is_errand = [violation.get("path") == "/errand" for violation in daemon.violations()]
     assert is_errand[-CONNECTIONS // 4 :].count(True) == 0
     assert [request.target for request in world.forge.requests] == ["/open"]
+
+
+def test_what_still_waits_for_time_ends_with_its_sandbox_and_is_recorded(daemon):
+    busy, pids, streams = daemon.sandbox(), daemon.pids(), 200
+    body = json.dumps({"query": "{a{" + "b " * 19000 + "}}"}).encode()
+    with Http2Client.to(busy, "api.forge.test") as client:
+        numbers = [client.start("POST", "/", [("content-type", "application/json")], end=False) for _ in range(streams)]
+        for number in numbers:
+            client.send(number, body, end=False)
+        for number in numbers:
+            client.protocol.end_stream(number)
+        client.flush()
+        eventually(lambda: daemon.crossings(decision="allow"))
+        assert busy.end() == 0
+    unjudged = daemon.violations(severity="low")
+    assert {record["reason"] for record in unjudged} == {
+        "the client went away, or its sandbox ended, before its turn came"
+    }
+    assert len(daemon.crossings(decision="allow")) + len(unjudged) == streams
+    assert daemon.pids() == pids

@@ -83,8 +83,9 @@ def parse_request(data: bytes, *, host_required: bool = True) -> tuple[RequestHe
     hosts = own.pop(b"host", ())
     if len(hosts) > 1 or (host_required and not hosts and not http10):
         raise BadMessage("it must have exactly one Host header")
+    authority = hosts[0].decode("latin-1") if hosts else None
     try:
-        head = RequestHead(line[1].decode(), line[2].decode(), hosts[0].decode("latin-1") if hosts else None, headers)
+        head = RequestHead(line[1].decode(), line[2].decode(), authority, headers, len(data))
     except UnicodeDecodeError:
         raise BadMessage("its target is not UTF-8") from None
     if not own:

@@ -118,8 +118,6 @@ class _Server:
             del data  # it may hold much of a body, which would not be counted
             if turn.crowded:
                 await next_turn()  # every head that has arrived is read, and then each is judged
-            if stream.effort.is_spent:
-                await stream.effort.wait()
             self._current = exchange
             if self._gone:
                 self._abandon()

@@ -46,7 +46,7 @@ def request(data: bytes) -> tuple[RequestHead, int, int, bool] | None:
         return None
     method, target, host, first, close, second, length_line, length, third, late_close, fourth = match.groups(b"")
     headers = _FIELD.findall(b"".join((first, second, length_line, third, fourth)))
-    head = RequestHead(method.decode(), target.decode(), host.decode(), headers)
+    head = RequestHead(method.decode(), target.decode(), host.decode(), headers, size)
     return head, int(length) if length else 0, size, not (close or late_close)
 
 

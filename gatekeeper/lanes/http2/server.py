@@ -155,7 +155,6 @@ class _Server:
         stream.close(ErrorCodes.NO_ERROR if stream.sent_all else ErrorCodes.INTERNAL_ERROR)
 
     async def _exchange(self, stream: Http2Stream, fields: Headers, *, ended: bool) -> None:
-        await self._stream.effort.wait_to_judge()
         with suppress(ClientFailed, TimeoutError):
             try:
                 head, length = self._stream.effort.do_now(read_head, fields, self._scheme, ended=ended)
