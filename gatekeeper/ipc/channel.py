@@ -152,14 +152,18 @@ class Peer:
         self._channel = Channel(sock, self._role, self._handlers)
         self._renewed.set()
 
-    async def call[R: Message](self, message: Message, reply: type[R], timeout: float = limits.CALL_SECONDS) -> R:
+    async def channel(self) -> Channel:
+        """Waits while the other worker is being replaced."""
         while self._channel is None or self._channel.closed.is_set():
             self._renewed.clear()
             try:
                 await asyncio.wait_for(self._renewed.wait(), limits.RESTART_SECONDS)
             except TimeoutError:
                 raise CallFailed(f"gatekeeper's {self._role} process is not running") from None
-        return await self._channel.call(message, reply, timeout)
+        return self._channel
+
+    async def call[R: Message](self, message: Message, reply: type[R], timeout: float = limits.CALL_SECONDS) -> R:
+        return await (await self.channel()).call(message, reply, timeout)
 
     def notify(self, message: Message) -> None:
         if self._channel is not None:

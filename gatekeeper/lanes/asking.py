@@ -11,7 +11,7 @@ from gatekeeper import limits
 from gatekeeper.approval import State
 from gatekeeper.ipc import messages
 from gatekeeper.ipc.wire import CallFailed
-from gatekeeper.lanes.rationing import RationedCalls
+from gatekeeper.lanes.rationing import RationedCalls, Withdrawn
 from gatekeeper.lanes.upload import Need, Upload
 from gatekeeper.policy.judge import Judge
 from gatekeeper.policy.model import Refused, Request, Verdict
@@ -111,7 +111,10 @@ class Asker:
             if state not in ("approved", "used", "denied") or waiter.has_left():
                 break
             await waiter.check()
-            answer = await self._control.call(ask, messages.Answer)
+            try:
+                answer = await self._control.call(ask, messages.Answer, waiter.has_left)
+            except Withdrawn:
+                break
         return _outcome(answer, verdict, crossing)
 
     async def _decision(self, approval: str, deadline: float, waiter: Waiter) -> State | None:

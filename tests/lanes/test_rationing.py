@@ -1,11 +1,14 @@
 import asyncio
+import socket
 from types import SimpleNamespace
 
 import pytest
 
 from gatekeeper import limits
+from gatekeeper.ipc.channel import Channel, Peer
+from gatekeeper.ipc.messages import GetApproval
 from gatekeeper.ipc.wire import CallFailed, Done
-from gatekeeper.lanes.rationing import RationedCalls
+from gatekeeper.lanes.rationing import RationedCalls, Withdrawn
 from tests.lanes.test_turns import turns
 
 
@@ -15,8 +18,11 @@ def control():
         answers[message] = answer = asyncio.get_running_loop().create_future()
         return await answer
 
+    async def channel():
+        return SimpleNamespace(call=call)
+
     answers = {}
-    return SimpleNamespace(call=call, answers=answers)
+    return SimpleNamespace(channel=channel, answers=answers)
 
 
 async def test_a_call_keeps_its_place_until_it_is_answered_and_one_that_is_cancelled_sooner_is_never_sent(control):
@@ -44,3 +50,27 @@ async def test_the_wait_for_a_place_is_bounded(control, monkeypatch):
         await calls.call("second", Done)
     control.answers["first"].set_result("done")
     assert (await first, list(control.answers)) == ("done", ["first"])
+
+
+@pytest.mark.parametrize("how", ["cancelled", "left"])
+async def test_a_call_is_not_sent_for_a_client_that_went_while_control_was_being_replaced(how, monkeypatch):
+    async def handle(message):
+        arrived.append(message.approval)
+
+    monkeypatch.setattr(limits, "RATIONED_CALLS", 1)
+    peer, arrived, left = Peer("control", {}), [], asyncio.Event()
+    calls = RationedCalls(peer)
+    gone = asyncio.create_task(calls.call(GetApproval("box-1", "gone"), Done, left.is_set))
+    stays = asyncio.create_task(calls.call(GetApproval("box-1", "stays"), Done, lambda: False))
+    await turns(5)
+    (gone.cancel if how == "cancelled" else left.set)()
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    control = Channel(theirs, "proxy", {GetApproval: handle})
+    peer.connect(ours)
+    try:
+        with pytest.raises(asyncio.CancelledError if how == "cancelled" else Withdrawn):
+            await gone
+        assert (await stays, arrived) == (Done(), ["stays"])
+    finally:
+        (await peer.channel()).close()
+        control.close()
