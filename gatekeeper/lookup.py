@@ -48,6 +48,8 @@ class Lookups:
                 try:
                     await asyncio.wait_for(threads.acquire(), limits.LOOKUP_SECONDS)
                 except TimeoutError:
+                    if task := self._cached(name, ttl_floor):  # another sandbox has asked meanwhile
+                        return await asyncio.shield(task)
                     return Found((), failure="the resolver has yet to answer the sandbox's other look-ups")
                 held.callback(threads.release)
             if (task := self._cached(name, ttl_floor)) is None:

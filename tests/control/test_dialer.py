@@ -78,7 +78,9 @@ async def test_a_sandbox_has_only_its_share_of_the_threads_that_ask_the_hosts_re
             await asyncio.gather(dial(busy, "slow1"), dial(busy, "slow2"), return_exceptions=True)
             with pytest.raises(UpstreamFailed, match="other look-ups"):
                 await dial(busy, "docs")
-        await dial(neighbour, "docs")
+        with monkeypatch.context() as patch:
+            patch.setattr(limits, "LOOKUP_SECONDS", 2)
+            await asyncio.gather(dial(busy, "docs"), dial(neighbour, "docs"))
         await dial(busy, "docs")
     finally:
         proceed.set()
