@@ -151,7 +151,7 @@ class _Server:
         return Http1Exchange(head, body, stream, self._can_reset, framing.keep_alive, framing.http10)
 
     def _abandon(self) -> None:
-        """Even if the client has gone, its request is judged and recorded; but nothing is waited for."""
+        """Even if the client has gone, its request is recorded; but nothing is waited for."""
         self._gone = True
         # The proxy closes a lane once it has passed on both bodies; the last of an upload may lie unread.
         if self._current is not None and (self._can_reset or not self._current.answered):

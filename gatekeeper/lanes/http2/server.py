@@ -107,7 +107,7 @@ class _Server:
 
     async def serve(self) -> None:
         code = ErrorCodes.NO_ERROR
-        # A request that has only just arrived gets its turn first, so that it is judged and recorded.
+        # A request that has only just arrived gets its turn first, so that it is recorded.
         self._stream.when_gone(partial(asyncio.get_running_loop().call_soon, self._tasks.cancel))
         try:
             await self._connection.run(limits.KEEP_ALIVE_SECONDS, self._on_event)
