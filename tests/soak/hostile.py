@@ -141,8 +141,8 @@ class Hostile:
                 while answers.count(b"HTTP/1.1 ") < 2 * _PIPELINED:
                     if not (data := sock.recv(1 << 16)):
                         return
-                    answers += data
-                self.did["requests"] += 2 * _PIPELINED
+                    before, answers = answers.count(b"HTTP/1.1 "), answers + data
+                    self.did["requests"] += answers.count(b"HTTP/1.1 ") - before
 
     def _scatter(self):
         """Input that costs the most to parse for its size, on many connections at once."""
@@ -160,7 +160,13 @@ class Hostile:
             for sock, crumb in volley.items():
                 sock.sendall(crumb * _CRUMBS)
                 self.did["crumbs"] += _CRUMBS
-            time.sleep(self._share / 2)  # its own requests wait behind these, and are to flood too
+                sock.shutdown(socket.SHUT_WR)
+            # Its own requests wait behind these, and are to flood too. So volleys must not pile up.
+            for sock in volley:
+                with contextlib.suppress(ConnectionError):
+                    while sock.recv(1 << 16):
+                        pass
+        time.sleep(self._share / 2)
 
     def _sip(self):
         for sock in self._slow:
