@@ -1,6 +1,6 @@
 """The bad neighbour: a program that floods, stalls and reads slowly from inside one sandbox.
 
-It prints a line once it is at full strength, goes on until its input ends, and prints what it did.
+It prints a line once its floods are under way, goes on until its input ends, and prints what it did.
 """
 
 import contextlib
@@ -42,6 +42,7 @@ class Hostile:
         self._serials = itertools.count()
         self._address = box.resolve(TERMINATED)
         self._stalled, self._slow = deque(), []
+        self._is_in_volley = False
 
     def dig_in(self):
         for _ in range(self._share):
@@ -63,8 +64,10 @@ class Hostile:
         for act in (*[self._request] * self._share, *acts):
             threading.Thread(target=self._repeat, args=[act], daemon=True).start()
 
-    def is_at_full_strength(self) -> bool:
-        return all(self.did[act] for act in ("queries", "packets", "connections", "requests", "crumbs", "turned away"))
+    def wait_for(self, *acts):
+        deadline = time.monotonic() + 60
+        while not all(self.did[act] for act in acts) and time.monotonic() < deadline:
+            time.sleep(0.05)
 
     def _repeat(self, act):
         deadline = time.monotonic() + _LONGEST_SECONDS
@@ -103,7 +106,7 @@ class Hostile:
                 self._stalled.popleft().close()
 
     def _query(self):
-        names = (TERMINATED, f"{'a.' * 100}{next(self._serials)}{UNLISTED}")
+        names = (TERMINATED, f"{'a.' * 100}{next(self._serials)}{UNLISTED}" if self._is_in_volley else TERMINATED)
         with socket.socket(type=socket.SOCK_DGRAM) as sock:
             for packet in [DNSRecord.question(name).pack() for name in names] * _BURST:
                 sock.sendto(packet, ("127.0.0.1", 53))
@@ -145,7 +148,10 @@ class Hostile:
                     self.did["requests"] += answers.count(b"HTTP/1.1 ") - before
 
     def _scatter(self):
-        """Input that costs the most to parse for its size, on many connections at once."""
+        """Input that costs the most to parse for its size: crumbs on many connections at once, and long names."""
+        self._is_in_volley = False
+        time.sleep(self._share / 2)  # its own requests wait behind a volley, and are to flood too
+        self._is_in_volley = True
         with contextlib.ExitStack() as stack:
             volley = {}
             for _ in range(self._share * 2):
@@ -161,12 +167,10 @@ class Hostile:
                 sock.sendall(crumb * _CRUMBS)
                 self.did["crumbs"] += _CRUMBS
                 sock.shutdown(socket.SHUT_WR)
-            # Its own requests wait behind these, and are to flood too. So volleys must not pile up.
-            for sock in volley:
+            for sock in volley:  # or volleys would pile up
                 with contextlib.suppress(ConnectionError):
                     while sock.recv(1 << 16):
                         pass
-        time.sleep(self._share / 2)
 
     def _sip(self):
         for sock in self._slow:
@@ -179,11 +183,10 @@ def main(name, bundle, share):
     hostile = Hostile(Box(name, os.getpid(), Path(bundle).read_text()), int(share))
     hostile.dig_in()
     hostile.flood()
-    deadline = time.monotonic() + 60
-    while not hostile.is_at_full_strength() and time.monotonic() < deadline:
-        time.sleep(0.05)
+    hostile.wait_for("queries", "packets", "connections", "requests", "turned away")
     print(flush=True)
     sys.stdin.read()
+    hostile.wait_for("crumbs")
     print(json.dumps(dict(hostile.did)), flush=True)
     os._exit(0)
 
