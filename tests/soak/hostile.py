@@ -1,6 +1,6 @@
 """The bad neighbour: a program that floods, stalls and reads slowly from inside one sandbox.
 
-It prints a line once its floods are under way, goes on until its input ends, and prints what it did.
+It prints a line once it is at full strength, goes on until its input ends, and prints what it did.
 """
 
 import contextlib
@@ -64,10 +64,8 @@ class Hostile:
         for act in (*[self._request] * self._share, *acts):
             threading.Thread(target=self._repeat, args=[act], daemon=True).start()
 
-    def wait_for(self, *acts):
-        deadline = time.monotonic() + 60
-        while not all(self.did[act] for act in acts) and time.monotonic() < deadline:
-            time.sleep(0.05)
+    def is_at_full_strength(self) -> bool:
+        return all(self.did[act] for act in ("queries", "packets", "connections", "requests", "crumbs", "turned away"))
 
     def _repeat(self, act):
         deadline = time.monotonic() + _LONGEST_SECONDS
@@ -183,10 +181,11 @@ def main(name, bundle, share):
     hostile = Hostile(Box(name, os.getpid(), Path(bundle).read_text()), int(share))
     hostile.dig_in()
     hostile.flood()
-    hostile.wait_for("queries", "packets", "connections", "requests", "turned away")
+    deadline = time.monotonic() + 60
+    while not hostile.is_at_full_strength() and time.monotonic() < deadline:
+        time.sleep(0.05)
     print(flush=True)
     sys.stdin.read()
-    hostile.wait_for("crumbs")
     print(json.dumps(dict(hostile.did)), flush=True)
     os._exit(0)
 
