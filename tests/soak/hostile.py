@@ -21,7 +21,9 @@ from gatekeeper import limits
 from tests.lab.http2 import Http2Client
 from tests.lab.world import SPARE
 from tests.soak.boxes import Box
+from tests.soak.checks import HOSTILE_ACTS
 from tests.soak.evidence import BROKERED, TERMINATED, TUNNELLED, UNLISTED, path_for
+from tests.soak.stage import wait_for
 
 _LONGEST_SECONDS = 300
 _STALL_SECONDS = 20
@@ -65,7 +67,7 @@ class Hostile:
             threading.Thread(target=self._repeat, args=[act], daemon=True).start()
 
     def is_at_full_strength(self) -> bool:
-        return all(self.did[act] for act in ("queries", "packets", "connections", "requests", "crumbs", "turned away"))
+        return all(self.did[act] for act in HOSTILE_ACTS)
 
     def _repeat(self, act):
         deadline = time.monotonic() + _LONGEST_SECONDS
@@ -181,9 +183,7 @@ def main(name, bundle, share):
     hostile = Hostile(Box(name, os.getpid(), Path(bundle).read_text()), int(share))
     hostile.dig_in()
     hostile.flood()
-    deadline = time.monotonic() + 60
-    while not hostile.is_at_full_strength() and time.monotonic() < deadline:
-        time.sleep(0.05)
+    wait_for(hostile.is_at_full_strength, 60)
     print(flush=True)
     sys.stdin.read()
     print(json.dumps(dict(hostile.did)), flush=True)
