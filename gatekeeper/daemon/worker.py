@@ -50,8 +50,10 @@ class Worker[S: WorkerSandbox](ABC):
     """The base of the proxy, the broker, control and chat. `S` is what it keeps for each sandbox.
 
     `peers` has the messages that it takes from each other worker, and `own` those that it alone takes from the
-    supervisor.
+    supervisor. Of the roles in `numbered` there are several, and each may speak only of its own sandboxes.
     """
+
+    numbered: tuple[messages.Role, ...] = ("proxy",)
 
     policy: Policy
     roots: Roots
@@ -59,9 +61,9 @@ class Worker[S: WorkerSandbox](ABC):
 
     def __init__(self, link: socket.socket, peers: dict[messages.Role, Handlers], own: Handlers | None = None) -> None:
         self.sandboxes: dict[str, S] = {}
-        self.peers = {role: Peer(role, handlers) for role, handlers in peers.items() if role != "proxy"}
-        self._from_proxies = peers.get("proxy", {})
-        self._proxies: dict[int, Peer] = {}
+        self.peers = {role: Peer(role, handlers) for role, handlers in peers.items() if role not in self.numbered}
+        self._from_peers = peers
+        self._numbered_peers: dict[tuple[messages.Role, int], Peer] = {}
         self._proxy_numbers: dict[str, int] = {}
         self._sweeper = MemoryTrimmer()
         self._counts: Mapping[tuple[str, ...], int] = {}
@@ -114,17 +116,25 @@ class Worker[S: WorkerSandbox](ABC):
             raise CallFailed("the sandbox has ended") from None
 
     def proxy_of(self, sandbox_id: str) -> Peer:
-        return self._proxy(self._proxy_numbers.get(sandbox_id, 0))
+        return self._peer("proxy", self._proxy_numbers.get(sandbox_id, 0))
 
-    def _proxy(self, number: int) -> Peer:
-        if number not in self._proxies:
-            handlers = {kind: partial(self._for_own, number, handle) for kind, handle in self._from_proxies.items()}
-            self._proxies[number] = Peer("proxy", handlers)
-        return self._proxies[number]
+    def broker_of(self, sandbox_id: str) -> Peer:
+        return self._peer("broker", self._proxy_numbers.get(sandbox_id, 0))
 
-    async def _for_own(self, proxy: int, handle: Handler, message: Any) -> Message | None:
-        """Handles a proxy's message, if that proxy was given the sandbox which the message names."""
-        if self._proxy_numbers.get(message.sandbox) != proxy:
+    def _peer(self, role: messages.Role, number: int) -> Peer:
+        if role not in self.numbered:
+            return self.peers[role]
+        if (role, number) not in self._numbered_peers:
+            handlers = {
+                kind: partial(self._for_own, number, handle) if "sandbox" in kind.__struct_fields__ else handle
+                for kind, handle in self._from_peers[role].items()
+            }
+            self._numbered_peers[role, number] = Peer(role, handlers)
+        return self._numbered_peers[role, number]
+
+    async def _for_own(self, number: int, handle: Handler, message: Any) -> Message | None:
+        """Handles a proxy's or a broker's message, if it was given the sandbox which the message names."""
+        if self._proxy_numbers.get(message.sandbox) != number:
             raise CallFailed("the sandbox has ended")
         return await handle(message)
 
@@ -141,8 +151,7 @@ class Worker[S: WorkerSandbox](ABC):
         gc.freeze()  # what start-up made is here to stay, so no collection need look at it
 
     async def _link(self, link: messages.Link) -> None:
-        peer = self._proxy(link.number) if link.role == "proxy" else self.peers[link.role]
-        peer.connect(link.socket.into_socket())
+        self._peer(link.role, link.number).connect(link.socket.into_socket())
 
     async def _add_sandbox(self, message: messages.AddSandbox) -> None:
         sandbox_policy = SandboxPolicy(

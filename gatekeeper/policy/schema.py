@@ -463,7 +463,8 @@ class Launchers(Section, frozen=True):
 class Daemon(Section, frozen=True):
     """How `serve` runs. A private daemon uses only `ca`."""
 
-    proxies: Annotated[int, Meta(ge=1, le=64)] | None = None  #: By default half the cores, at most 4
+    #: How many, each with its own broker; by default half the cores, at most 4
+    proxies: Annotated[int, Meta(ge=1, le=64)] | None = None
     drain: Duration = 10.0  #: How long requests and tunnels may go on after SIGTERM
     metrics: Annotated[str, values.listen] | None = None  #: Where `/metrics` and `/healthz` are served
     ca: tuple[Annotated[str, values.stored_source], ...] = ()  #: Your own CAs; new sandboxes get the first

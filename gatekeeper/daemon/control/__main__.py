@@ -61,6 +61,8 @@ _LAST_HUB_SECONDS = 3.0
 class Control(Worker[ControlledSandbox]):
     """The worker that holds the dialer, the budgets, the approvals and the control socket."""
 
+    numbered = ("proxy", "broker")
+
     def __init__(self, link: socket.socket) -> None:
         self._hub_channels: list[HubChannel] | None = None
         self._begun, self._hub_known = asyncio.Event(), asyncio.Event()
@@ -166,7 +168,7 @@ class Control(Worker[ControlledSandbox]):
     async def _link(self, link: Link) -> None:
         """A worker that is linked again has replaced one that died, whose calls to models nobody will settle."""
         for name, sandbox in self.sandboxes.items():
-            if link.role != "proxy" or self._proxy_numbers.get(name) == link.number:
+            if self._proxy_numbers.get(name) == link.number:
                 sandbox.models.abandon(link.role)
         await super()._link(link)
 
@@ -251,7 +253,7 @@ class Control(Worker[ControlledSandbox]):
 
     def _approvals_changed(self, sandbox: str) -> None:
         self.proxy_of(sandbox).notify(traffic.ApprovalsChanged(sandbox))
-        self.peers["broker"].notify(traffic.ApprovalsChanged(sandbox))
+        self.broker_of(sandbox).notify(traffic.ApprovalsChanged(sandbox))
 
     async def _cut_off(self, sandbox: str, why: str) -> None:
         await self.supervisor.call(Cut(sandbox, True, f"cut off, because {why}"), Done)

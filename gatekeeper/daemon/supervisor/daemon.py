@@ -41,10 +41,10 @@ from gatekeeper.linux.files import Descriptor
 from gatekeeper.policy.alert import Alert
 from gatekeeper.policy.schema import Config
 
-_BROKER, _CHAT, _CONTROL = WorkerId("broker"), WorkerId("chat"), WorkerId("control")
-_EXPORT = WorkerId("export")
+_CHAT, _CONTROL, _EXPORT = WorkerId("chat"), WorkerId("control"), WorkerId("export")
 _MONITOR_SECONDS = 1.0
 _HEALTH_CHECK_SECONDS = 5.0
+_PROBLEMS = 200  # of all the workers together, so that the status fits in one message
 
 
 def run_daemon(
@@ -213,7 +213,7 @@ class Supervisor:
     async def _start(self) -> None:
         await self._sandboxes.resume(self._free_by)
         self._publish()
-        worker_ids = [_CONTROL, _BROKER, *(WorkerId("proxy", number) for number in range(self._proxies))]
+        worker_ids = [_CONTROL, *self._all_of("broker"), *self._all_of("proxy")]
         async with self._workers.lock:
             await self._workers.start([*_optional_workers(self._loaded), *worker_ids])
         self._tasks.start(self._monitor())
@@ -224,6 +224,9 @@ class Supervisor:
             if warning := self._loaded.policy.announcement():
                 say(warning)
         self._tell_systemd("READY=1")
+
+    def _all_of(self, role: messages.Role) -> list[WorkerId]:
+        return [WorkerId(role, number) for number in range(self._proxies)]
 
     async def _shut_down(self) -> None:
         self._tell_systemd("STOPPING=1")
@@ -375,10 +378,10 @@ class Supervisor:
             raise self._state.unusable(error) from None
 
     async def _redact(self, message: Redact) -> Redacted:
-        """Passes a launcher's file to the broker, which replaces the secrets in it."""
+        """Passes a launcher's file to a broker, which replaces the secrets in it."""
         sandbox = launches.identify("", message.caller.user, message.claims)
         async with self._workers.lock:  # a broker that is being replaced is ready once this is free
-            broker = self._workers.ready([_BROKER]).get(_BROKER)
+            broker = next(iter(self._workers.ready(self._all_of("broker")).values()), None)
         if broker is None:
             raise CallFailed("gatekeeper's broker process is not running")
         output = Descriptor(syscalls.sealable_memfd(b"gatekeeper"))
@@ -424,7 +427,7 @@ class Supervisor:
         processes = [Process("supervisor", os.getpid(), own, health.problems()[: messages.PROBLEMS])]
         for worker, (pid, pong) in answers.items():
             page = page_address(self._loaded.config) if worker == _CHAT else None
-            problems = pong.problems + self._workers.recent_faults(worker)
+            problems = (pong.problems + self._workers.recent_faults(worker))[: max(1, _PROBLEMS // len(answers))]
             replicas = dict(pong.counts).get(("hub_replicas",))
             processes.append(Process(worker.role, pid, pong.counts, problems, page, replicas, pong.exports))
         is_healthy = len(answers) == len(worker_ids) and not any(process.problems for process in processes)

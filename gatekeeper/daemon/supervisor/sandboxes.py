@@ -60,7 +60,7 @@ class _Sandbox:
     @property
     def worker_ids(self) -> list[WorkerId]:
         """Its workers. The proxy comes last, so that no traffic arrives before the others know the sandbox."""
-        return [WorkerId("control"), WorkerId("broker"), WorkerId("proxy", self.proxy)]
+        return [WorkerId("control"), WorkerId("broker", self.proxy), WorkerId("proxy", self.proxy)]
 
 
 class Sandboxes:

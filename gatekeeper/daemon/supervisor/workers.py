@@ -23,7 +23,7 @@ _SHOWN_SECONDS = 30.0  # for which a broken worker counts against health, so tha
 
 
 class WorkerId(NamedTuple):
-    """Names one worker, and whichever process replaces it. Only proxies have a number above 0."""
+    """Names one worker, and whichever process replaces it. A proxy and its broker have the same number."""
 
     role: Role
     number: int = 0
@@ -162,7 +162,7 @@ class Workers:
             for message in add_messages if worker.role != "proxy" else ():
                 await process.channel.call(message, Done)
             for peer, other in self.ready().items():
-                if _may_talk(worker.role, peer.role):
+                if _may_talk(worker, peer):
                     near, far = socket_pair(socket.SOCK_SEQPACKET)
                     await process.channel.call(Link(*peer, near), Done)
                     await other.tell(Link(*worker, far))
@@ -175,7 +175,8 @@ class Workers:
         process.ready = True
 
 
-def _may_talk(one: Role, other: Role) -> bool:
-    if "export" in (one, other):
-        return False
-    return one != other and ("control" in (one, other) or "chat" not in (one, other))
+def _may_talk(one: WorkerId, other: WorkerId) -> bool:
+    roles = {one.role, other.role}
+    if roles == {"proxy", "broker"}:
+        return one.number == other.number
+    return "control" in roles and len(roles) == 2 and "export" not in roles

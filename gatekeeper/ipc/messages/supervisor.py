@@ -117,7 +117,7 @@ class AddSandbox(Message, frozen=True):
     """Tells a worker of a sandbox."""
 
     sandbox: Identity
-    proxy: int  # the one that serves it
+    proxy: int  # the number of the proxy and the broker that serve it
     is_cut: bool
     authority: Id
     first_record: Place
