@@ -3,7 +3,9 @@
 import asyncio
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Literal
 
@@ -92,7 +94,17 @@ def note_process(entry: Entry, process: Descriptor) -> None:
         raise GatekeeperError("the sandbox's process has ended, or the daemon cannot see it") from None
 
 
-def locate(entry: Entry) -> tuple[Descriptor, Descriptor | None] | None:
+def processes_by_namespace() -> dict[int, list[int]]:
+    found: dict[int, list[int]] = {}
+    for pid in _all_processes():
+        with suppress(OSError):
+            found.setdefault(os.stat(f"/proc/{pid}/ns/net").st_ino, []).append(pid)  # noqa: PTH116
+    return found
+
+
+def locate(
+    entry: Entry, processes: Callable[[], dict[int, list[int]]] = processes_by_namespace
+) -> tuple[Descriptor, Descriptor | None] | None:
     """The sandbox's network namespace and a process in it, if it is still alive."""
     if entry.boot != this_boot():
         return None
@@ -102,13 +114,26 @@ def locate(entry: Entry) -> tuple[Descriptor, Descriptor | None] | None:
     with suppress(OSError):
         if entry.path is not None and Path(entry.path).stat().st_ino == entry.namespace:
             return Descriptor(os.open(entry.path, os.O_RDONLY | os.O_NONBLOCK)), None
-    for name in os.listdir("/proc") if entry.is_foreign else ():  # noqa: PTH208
+    candidates = processes().get(entry.namespace, []) if entry.is_foreign else []
+    if found := _through_any(candidates, entry):
+        return found
+    # Those have ended since they were listed, and may have left children.
+    return _through_any(_all_processes(), entry) if candidates else None
+
+
+def _all_processes() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdecimal()]  # noqa: PTH208
+
+
+def _through_any(pids: list[int], entry: Entry) -> tuple[Descriptor, Descriptor] | None:
+    for pid in pids:
         with suppress(OSError):
-            if name.isdecimal() and (found := _through(int(name), entry)):
+            if found := _through(pid, entry):
                 return found
     return None
 
 
+@cache
 def this_boot() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 

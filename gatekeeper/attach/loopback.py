@@ -47,7 +47,7 @@ class Loopback:
             is_same = namespaces.network_cookie() == entry.cookie
             return Rewired(once_free(lambda: _wire(policy), free_by) if is_same else None)
 
-        return (await wiring.inside(namespace, None, work, Rewired)).listeners
+        return (await wiring.inside(namespace, None, work, Rewired, is_one_of_many=True)).listeners
 
     async def update(self, namespace: Descriptor, old: SandboxPolicy, new: SandboxPolicy) -> None:
         await wiring.change(namespace, render(old), render(new))  # it has the addresses that the rules name

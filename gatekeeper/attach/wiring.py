@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from ipaddress import IPv4Network, collapse_addresses
 from pathlib import Path
 
+from gatekeeper.attach.batches import batches
 from gatekeeper.core import limits
 from gatekeeper.core.errors import GatekeeperError
 from gatekeeper.ipc.forking import KEPT, in_child
@@ -46,11 +47,16 @@ class Rewired(Message, frozen=True):
 
 
 async def inside[R: Message](
-    namespace: Descriptor, owner: int | None, work: Callable[[], R], reply: type[R], *also_kept: Descriptor
+    namespace: Descriptor,
+    owner: int | None,
+    work: Callable[[], R],
+    reply: type[R],
+    *also_kept: Descriptor,
+    is_one_of_many: bool = False,
 ) -> R:
     """Does the work in a child inside the namespace, since entering a user namespace cannot be undone.
 
-    With an `owner`, anyone else's namespace is refused.
+    With an `owner`, anyone else's namespace is refused. Work that `is_one_of_many` may share its child.
     """
 
     def enter_and_work() -> R:
@@ -64,6 +70,8 @@ async def inside[R: Message](
         return work()
 
     try:
+        if is_one_of_many:
+            return await batches.in_child(enter_and_work, reply, namespace, *also_kept)
         return await in_child(enter_and_work, reply, limits.CALL_SECONDS, namespace, *also_kept)
     except GatekeeperError as error:
         raise GatekeeperError(f"cannot set up the sandbox's network: {error}") from None

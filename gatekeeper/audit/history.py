@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection
 from contextlib import suppress
+from itertools import islice
 
 import msgspec
 
@@ -33,7 +34,7 @@ class RecordHistory:
 
     def add(self, sandbox: Identity, first_record: Place, running: Collection[str]) -> None:
         self._known[sandbox.id] = sandbox.user, first_record
-        for old in list(self._known)[: -len(running) - _REMEMBERED]:
+        for old in list(islice(self._known, max(0, len(self._known) - len(running) - _REMEMBERED))):
             if old not in running:
                 del self._known[old]
 

@@ -107,7 +107,7 @@ class DaemonLink:
             self.lost = True
         else:
             if self.lost:
-                tell("the daemon is back, and so is the sandbox's network")
+                tell("the daemon is back, and is giving the sandbox its network")
             self.lost = False
 
     def _on_notice(self, packet: Packet) -> None:

@@ -1,7 +1,10 @@
 """Sandboxes and their grants outlive the daemon, and grants outlive their key."""
 
 import json
+import socket
+import sys
 import threading
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -10,6 +13,8 @@ from tests.lab.approvals import held, page, states
 from tests.lab.daemon import Daemon
 from tests.lab.processes import kill_together
 from tests.lab.waiting import eventually
+from tests.soak.boxes import attached
+from tests.soak.evidence import Evidence
 
 CONFIG = """
     credentials:
@@ -20,6 +25,13 @@ CONFIG = """
 """
 URL = "https://api.forge.test/deploy"
 RELEASED_ENTRY = "sandbox-fe0c19e.json"
+PATIENT = """
+from gatekeeper import cli
+from gatekeeper.attach import lingering
+from gatekeeper.core import limits
+lingering._LINGER_SECONDS = limits.CALL_SECONDS = 600
+cli.main()
+"""
 
 
 def kill_all(daemon):
@@ -126,6 +138,50 @@ def test_a_resumed_sandbox_meets_the_new_rules(serve, world):
         box.tls(address, server_name="docs.forge.test")
     assert world.forge.connections == []
     assert [box.get(f"http://{host}/").status for host in ("other.test", world.other.address)] == [200, 200]
+
+
+def test_many_sandboxes_each_get_their_own_network_back(serve, world):
+    daemon = serve('rules: [{name: all, hosts: ["*.forge.test"]}]')
+    with ExitStack() as stack:
+        boxes = [stack.enter_context(attached(daemon, f"box-{n}", Evidence(""))) for n in range(20)]
+        addresses = [box.resolve(f"{box.name}.forge.test") for box in boxes]
+        daemon.stop()
+        stuck = boxes.pop(7)
+        stack.enter_context(stuck.socket(kind=socket.SOCK_DGRAM)).bind(("0.0.0.0", 53))
+
+        daemon = serve(CONFIG)
+        assert daemon.errors.read_text().count("stays without a network") == 1
+        assert {box.resolve("docs.forge.test") for box in boxes}.isdisjoint([None, *addresses])
+        for box in boxes:
+            assert box.get(f"http://docs.forge.test/{box.name}").status == 200
+        seen = {(record["principal"], record["path"]) for record in daemon.crossings(kind="http")}
+        assert seen == {(box.name, f"/{box.name}") for box in boxes}
+        assert len(daemon.records(kind="resume")) == len(boxes)
+
+
+def test_a_sandbox_that_is_slow_to_resume_holds_up_no_other_and_can_be_cut(gatekeeper, serve, world):
+    daemon = serve(CONFIG)
+    slow, quick = daemon.sandbox("--principal", "slow"), daemon.sandbox()
+    [name] = [record["sandbox"] for record in daemon.records(kind="start", principal="slow")]
+    kill_all(daemon)
+    usual, gatekeeper.program = gatekeeper.program, [sys.executable, "-c", PATIENT]
+    with (
+        slow.socket(kind=socket.SOCK_DGRAM) as squatter,
+        (errors := gatekeeper.folder / "next.stderr").open("w") as file,
+    ):
+        squatter.bind(("0.0.0.0", 53))
+        gatekeeper.start("serve", "-c", gatekeeper.config(CONFIG), stderr=file)
+        gatekeeper.program = usual
+        eventually(lambda: quick.curl("https://docs.forge.test/").status == 0, 60)
+        eventually(lambda: "has 1 to go" in gatekeeper("status").stdout)
+        assert name in gatekeeper("ps").stdout
+        assert gatekeeper("cut", name).returncode == 0
+    eventually(lambda: "gatekeeper: ready" in errors.read_text())
+    assert gatekeeper("status").returncode == 0
+    assert slow.curl("https://docs.forge.test/slow").status != 0
+    assert [seen.target for seen in world.forge.requests] == ["/"]
+    assert gatekeeper("cut", "--undo", name).returncode == 0
+    assert slow.get("https://docs.forge.test/slow").status == 200
 
 
 def test_grants_survive_rotation_and_an_old_key_is_dropped(serve, world):

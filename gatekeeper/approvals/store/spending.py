@@ -50,11 +50,6 @@ async def _add(database: Database, key: tuple[str, str, str], seconds: float, am
     )
 
 
-async def load_totals(database: Database, sandbox: str) -> bytes | None:
-    rows = await database.fetch("SELECT totals FROM model_totals WHERE sandbox = ?", sandbox)
-    return rows[0][0] if rows else None
-
-
 async def save_totals(database: Database, sandbox: str, totals: bytes, now: float) -> None:
     await database.execute("INSERT OR REPLACE INTO model_totals VALUES (?, ?, ?)", sandbox, totals, now)
 

@@ -2,7 +2,9 @@
 
 import json
 import time
+from collections import defaultdict
 from collections.abc import Collection
+from dataclasses import dataclass, field
 
 from gatekeeper.approvals.store import spending
 from gatekeeper.approvals.store.database import Database
@@ -10,20 +12,29 @@ from gatekeeper.approvals.store.database import Database
 _TABLES = ("names", "budgets", "model_totals")
 
 
-async def load_names(database: Database, sandbox: str) -> list[tuple[str, str, int, float]]:
-    """Each name with its address, its cost and the time of its first use, oldest first."""
-    return await database.fetch(
-        "SELECT name, address, cost, created FROM names WHERE sandbox = ? ORDER BY created", sandbox
-    )
+@dataclass
+class SavedUsage:
+    """What is saved of one sandbox. Each name has its address, its cost and the time of its first use, oldest first."""
+
+    names: list[tuple[str, str, int, float]] = field(default_factory=list)
+    budgets: bytes | None = None
+    model_totals: bytes | None = None
+
+
+async def load_all(database: Database) -> defaultdict[str, SavedUsage]:
+    """By sandbox. A query for each would hold up a restart."""
+    found = defaultdict[str, SavedUsage](SavedUsage)
+    for row in await database.fetch("SELECT sandbox, name, address, cost, created FROM names ORDER BY created"):
+        found[row[0]].names.append(row[1:])
+    for sandbox, spent in await database.fetch("SELECT sandbox, spent FROM budgets"):
+        found[sandbox].budgets = spent
+    for sandbox, totals in await database.fetch("SELECT sandbox, totals FROM model_totals"):
+        found[sandbox].model_totals = totals
+    return found
 
 
 async def save_name(database: Database, sandbox: str, name: str, address: str, cost: int, created: float) -> None:
     await database.execute("INSERT OR REPLACE INTO names VALUES (?, ?, ?, ?, ?)", sandbox, name, address, cost, created)
-
-
-async def load_budgets(database: Database, sandbox: str) -> bytes | None:
-    rows = await database.fetch("SELECT spent FROM budgets WHERE sandbox = ?", sandbox)
-    return rows[0][0] if rows else None
 
 
 async def save_budgets(database: Database, sandbox: str, spent: bytes) -> None:

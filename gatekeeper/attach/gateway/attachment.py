@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gatekeeper.attach import wiring
+from gatekeeper.attach.batches import batches
 from gatekeeper.attach.gateway import rulesets
 from gatekeeper.attach.lingering import once_free
 from gatekeeper.attach.liveness import POLL_SECONDS, Entry, ExitWatcher, this_boot
@@ -105,7 +106,7 @@ class Gateways:
                 nftables.load(rulesets.gateway(policy, settings))
             return wiring.Rewired(once_free(lambda: _listen(policy, settings), free_by))
 
-        listeners = (await wiring.inside(namespace, None, work, wiring.Rewired, gateway)).listeners
+        listeners = (await wiring.inside(namespace, None, work, wiring.Rewired, gateway, is_one_of_many=True)).listeners
         if listeners is not None:
             self._running[entry.sandbox.id] = _Running(settings, gateway)
         return listeners
@@ -127,7 +128,7 @@ class Gateways:
         if is_open:
             async with running.opening:
                 if running.gate is None:
-                    running.gate = (await in_child(work, _Opened, limits.CALL_SECONDS, running.namespace)).gate
+                    running.gate = (await batches.in_child(work, _Opened, running.namespace)).gate
         if not running.should_be_open and running.gate is not None:
             running.gate.close()
             running.gate = None

@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import sys
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 from gatekeeper.approvals.delivery import Senders
 from gatekeeper.approvals.maintenance import Maintenance
 from gatekeeper.approvals.service import ApprovalService
+from gatekeeper.approvals.store import usage
 from gatekeeper.approvals.store.approvals import ApprovalStore
 from gatekeeper.approvals.store.database import Database
 from gatekeeper.audit.history import RecordHistory
@@ -66,6 +68,7 @@ class Control(Worker[ControlledSandbox]):
     def __init__(self, link: socket.socket) -> None:
         self._hub_channels: list[HubChannel] | None = None
         self._begun, self._hub_known = asyncio.Event(), asyncio.Event()
+        self._saved: defaultdict[str, usage.SavedUsage] | None = None
         on = self._on_sandbox
         from_both: Handlers = {
             Settle: on(lambda sandbox, message: sandbox.models.settle(message)),
@@ -146,9 +149,9 @@ class Control(Worker[ControlledSandbox]):
         names, spending = Names(policy, self._database), Spending(policy, self._database)
         models = ModelSpending(policy, recorder, self._accounting)
         if not message.is_new:
-            await names.restore()
-            await spending.restore()
-            await models.restore()
+            saved = await self._saved_usage(policy.sandbox.id)
+            for part in (names, spending, models):
+                part.restore(saved)
         self._history.add(policy.sandbox, message.first_record, self.sandboxes)
         dialer = Dialer(policy, recorder, names, self._lookups, self._corporate)
         return ControlledSandbox(
@@ -160,6 +163,13 @@ class Control(Worker[ControlledSandbox]):
             dialer,
             Marks(policy, self.supervisor),
         )
+
+    async def _saved_usage(self, sandbox: str) -> usage.SavedUsage:
+        """The sandboxes that were running already all come before Begin, so one reading serves them."""
+        if self._saved is None:
+            async with self._database.transaction():
+                self._saved = await usage.load_all(self._database)
+        return self._saved[sandbox]
 
     async def mark(self, message: Mark) -> None:
         await super().mark(message)
@@ -194,6 +204,7 @@ class Control(Worker[ControlledSandbox]):
         self._alerts.thresholds = config.cut
 
     async def _begin(self, message: Begin) -> None:
+        self._saved = None
         await self._maintenance.start(message)
         self._alerts.start()
         self._senders.update()

@@ -14,6 +14,7 @@ from msgspec.structs import asdict
 
 from gatekeeper.approvals.store import spending
 from gatekeeper.approvals.store.database import Database
+from gatekeeper.approvals.store.usage import SavedUsage
 from gatekeeper.audit.head import RecordNotWritten
 from gatekeeper.audit.recorder import Recorder
 from gatekeeper.core import limits
@@ -93,10 +94,9 @@ class ModelSpending:
         self._saver: asyncio.Task[None] | None = None
         accounting.running[policy.sandbox.id] = self
 
-    async def restore(self) -> None:
-        async with self._database.transaction():
-            if saved := await spending.load_totals(self._database, self._policy.sandbox.id):
-                self.totals = self._saved_totals = msgspec.msgpack.decode(saved, type=Totals)
+    def restore(self, saved: SavedUsage) -> None:
+        if saved.model_totals:
+            self.totals = self._saved_totals = msgspec.msgpack.decode(saved.model_totals, type=Totals)
 
     async def reserve(self, message: Reserve, worker: str) -> Reserved:
         """Raises Refused. For the proxy, whose requests have no credential, an observed budget refuses nothing."""

@@ -24,12 +24,11 @@ class Names:
         self._unsaved: dict[str, tuple[str, int, float]] = {}
         self._next = 1
 
-    async def restore(self) -> None:
+    def restore(self, saved: usage.SavedUsage) -> None:
         """Take up what an earlier control process gave out, so that a restart refills no budget."""
-        async with self._database.transaction():
-            for name, address, cost, created in await usage.load_names(self._database, self._policy.sandbox.id):
-                self._budget.take(cost, created)
-                self._addresses[name], self._names[address] = address, name
+        for name, address, cost, created in saved.names:
+            self._budget.take(cost, created)
+            self._addresses[name], self._names[address] = address, name
 
     def review(self) -> None:
         dns = self._policy.compiled.config.dns

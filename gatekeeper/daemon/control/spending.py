@@ -109,10 +109,9 @@ class Spending:
         except TimeoutError:
             self._is_failing = True
 
-    async def restore(self) -> None:
-        async with self._database.transaction():
-            if spent := await usage.load_budgets(self._database, self._policy.sandbox.id):
-                self._budgets.earlier = dict(msgspec.msgpack.decode(spent, type=_Saved))
+    def restore(self, saved: usage.SavedUsage) -> None:
+        if saved.budgets:
+            self._budgets.earlier = dict(msgspec.msgpack.decode(saved.budgets, type=_Saved))
 
     async def save(self) -> None:
         """Save the exact amounts, as the daemon stops."""

@@ -107,7 +107,7 @@ class Supervisor:
         )
         self._socket = state.socket_of(self._id)
         self._listener = storage.listen(self._socket)
-        if not private:  # now, so that a launcher waits for the sandboxes to be resumed and is not turned away
+        if not private:  # now, so that a launcher waits for the workers and is not turned away
             storage.admit_others(state, is_open=bool(config.launchers))
 
         self._proxies = 1 if private else config.daemon.proxies or max(1, min(4, len(os.sched_getaffinity(0)) // 2))
@@ -211,13 +211,15 @@ class Supervisor:
             raise self._fatal
 
     async def _start(self) -> None:
-        await self._sandboxes.resume(self._free_by)
+        self._sandboxes.find_survivors()
         self._publish()
         worker_ids = [_CONTROL, *self._all_of("broker"), *self._all_of("proxy")]
-        async with self._workers.lock:
-            await self._workers.start([*_optional_workers(self._loaded), *worker_ids])
-        self._tasks.start(self._monitor())
-        self._tasks.start(self._checkpoints.run(self._record_writer))
+        async with self._reloading:
+            async with self._workers.lock:
+                await self._workers.start([*_optional_workers(self._loaded), *worker_ids])
+            self._tasks.start(self._monitor())
+            self._tasks.start(self._checkpoints.run(self._record_writer))
+            await self._sandboxes.resume(self._free_by)
         if not self._is_private:
             asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, lambda: self._reloads.start(self._on_sighup()))
             authorities.forget_unused(self._state, self._sandboxes.authorities_in_use())
@@ -424,7 +426,9 @@ class Supervisor:
             (("restarts",), self._workers.restarts),
             (("task_failures",), failures),
         ]
-        processes = [Process("supervisor", os.getpid(), own, health.problems()[: messages.PROBLEMS])]
+        waiting = self._sandboxes.waiting
+        resuming = [f"it is giving sandboxes their network back, and has {waiting} to go"] if waiting else []
+        processes = [Process("supervisor", os.getpid(), own, [*resuming, *health.problems()][: messages.PROBLEMS])]
         for worker, (pid, pong) in answers.items():
             page = page_address(self._loaded.config) if worker == _CHAT else None
             problems = (pong.problems + self._workers.recent_faults(worker))[: max(1, _PROBLEMS // len(answers))]

@@ -7,15 +7,16 @@ import shlex
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import asdict, replace
 
 from gatekeeper.attach import registry
 from gatekeeper.attach.gateway.pins import Pins
-from gatekeeper.attach.liveness import Entry, locate, note_process, this_boot
+from gatekeeper.attach.liveness import Entry, locate, note_process, processes_by_namespace, this_boot
 from gatekeeper.audit.head import RecordNotWritten
 from gatekeeper.audit.recorder import Recorder
 from gatekeeper.audit.writer import RecordWriter
@@ -50,17 +51,26 @@ class _Sandbox:
 
     entry: Entry
     namespace: Descriptor
-    listeners: Listeners | None
+    listeners: Listeners | None  # None until it is resumed, and once it has ended
     wired_for: SandboxPolicy
     authority: Authority
     proxy: int = 0
     writable: WritableMounts | None = None
-    watcher: asyncio.Task[None] = field(init=False)
+    watcher: asyncio.Task[None] | None = None
 
     @property
     def worker_ids(self) -> list[WorkerId]:
         """Its workers. The proxy comes last, so that no traffic arrives before the others know the sandbox."""
+        if self.listeners is None:
+            return [WorkerId("control")]
         return [WorkerId("control"), WorkerId("broker", self.proxy), WorkerId("proxy", self.proxy)]
+
+
+class _Survivor(NamedTuple):
+    """A sandbox that outlived the last daemon, and waits for its network."""
+
+    process: Descriptor | None
+    settled: asyncio.Event
 
 
 class Sandboxes:
@@ -90,11 +100,18 @@ class Sandboxes:
         self._container_marks = container_marks
         self._tasks = Tasks(essential=True)
         self._unsaved: dict[str, Entry | None] = {}  # what the registry is yet to be told; None for an end
+        self._ended_meanwhile: list[Entry] = []
+        self._to_resume: dict[str, _Survivor] = {}
         self._is_closing = False
         self._can_record = True
 
     def __len__(self) -> int:
         return len(self._all)
+
+    @property
+    def waiting(self) -> int:
+        """How many are yet to get their network back."""
+        return len(self._to_resume)
 
     def first_id(self) -> str | None:
         return next(iter(self._all), None)
@@ -192,7 +209,8 @@ class Sandboxes:
             raise
         # Another user's word could block every reload. Their sandbox can write only what they can.
         writable = WritableMounts(identity.id, launch.writable, loaded.files()) if message.caller.is_owner else None
-        await self._admit(entry, message.namespace, message.process, listeners, policy, is_new=True, writable=writable)
+        sandbox = _Sandbox(entry, message.namespace, None, policy, self._authority_of(entry), writable=writable)
+        await self._admit(sandbox, message.process, listeners, is_new=True)
 
     def _begin(self, entry: Entry, process: Descriptor | None, fields: dict[str, object]) -> None:
         """Records a sandbox's start, and saves its entry."""
@@ -206,31 +224,53 @@ class Sandboxes:
             self._ended(entry.sandbox, None)
             raise
 
-    async def resume(self, free_by: float) -> None:
-        """Give the sandboxes that outlived the last daemon their network back."""
+    def find_survivors(self) -> None:
+        """Takes over the sandboxes that outlived the last daemon. Only control knows of each until it is resumed."""
+        loaded, processes = self._loaded(), cache(processes_by_namespace)
         for entry in self._registry.entries() if self._registry else ():
-            if (found := locate(entry)) is None:
-                await self._release(entry, None)
-                self._ended(entry.sandbox, None)
+            if (found := locate(entry, processes)) is None:
+                self._ended_meanwhile.append(entry)
                 continue
-            entry.pool = entry.pool_under(self._loaded().config.dns.pool)
-            policy = SandboxPolicy(self._loaded().policy, entry.sandbox, pool=entry.pool)
-            try:
-                listeners = await registry.named(entry.attachment).resume(entry, found[0], policy, free_by)
-            except GatekeeperError as error:
-                say(f"sandbox {entry.sandbox.id} stays without a network: {error}")
-                continue
-            if listeners is None:
-                await self._release(entry, None)
-                self._ended(entry.sandbox, None)
-            else:
-                self._record(entry.sandbox, "resume")
-                await self._admit(entry, *found, listeners, policy, is_new=False)
+            namespace, process = found
+            self._to_resume[entry.sandbox.id] = _Survivor(process, asyncio.Event())
+            entry.pool = entry.pool_under(loaded.config.dns.pool)
+            policy, proxy = SandboxPolicy(loaded.policy, entry.sandbox, pool=entry.pool), len(self) % self._proxies
+            self._all[entry.sandbox.id] = _Sandbox(entry, namespace, None, policy, self._authority_of(entry), proxy)
+
+    async def resume(self, free_by: float) -> None:
+        """Gives the survivors their network back, each as soon as it can. No reload may be under way."""
+        await asyncio.gather(*(self._resume(self._all[name], free_by) for name in self._to_resume))
+        await asyncio.gather(*map(self._clear_up, self._ended_meanwhile))
+        self._ended_meanwhile.clear()
         if self._registry is not None:
             self._sweep_pins(self._registry)
             self._tasks.start(self._keep_sweeping(self._registry))
 
+    async def _resume(self, sandbox: _Sandbox, free_by: float) -> None:
+        entry, name = sandbox.entry, sandbox.entry.sandbox.id
+        try:
+            attachment = registry.named(entry.attachment)
+            listeners = await attachment.resume(entry, sandbox.namespace, sandbox.wired_for, free_by)
+        except GatekeeperError as error:
+            say(f"sandbox {name} stays without a network: {error}")
+            await self._remove(name, ("control",))
+        else:
+            if listeners is None:
+                await self._remove(name, ("control",))
+                await self._clear_up(entry)
+            else:
+                self._record(entry.sandbox, "resume")
+                await self._admit(sandbox, self._to_resume[name].process, listeners, is_new=False)
+        self._to_resume.pop(name).settled.set()
+
+    async def _clear_up(self, entry: Entry) -> None:
+        """After a sandbox that ended while there was no daemon."""
+        await self._release(entry, None)
+        self._ended(entry.sandbox, None)
+
     async def detach(self, message: Detach) -> None:
+        if survivor := self._to_resume.get(message.sandbox):
+            await survivor.settled.wait()
         if sandbox := await self._remove(message.sandbox, ("proxy", "broker", "control")):
             actor = _actor(message) if message.exit_status is None else {}  # with a status, it ended by itself
             await self._release(sandbox.entry, sandbox.namespace)
@@ -342,28 +382,25 @@ class Sandboxes:
             await asyncio.gather(*(self._remove(sandbox, ("proxy", "broker"), drain) for sandbox in list(self._all)))
         await self._tasks.stop()
 
-    async def _admit(
-        self,
-        entry: Entry,
-        namespace: Descriptor,
-        process: Descriptor | None,
-        listeners: Listeners,
-        policy: SandboxPolicy,
-        *,
-        is_new: bool,
-        writable: WritableMounts | None = None,
-    ) -> None:
+    def _authority_of(self, entry: Entry) -> Authority:
         known = self._loaded().authorities
-        authority = next((each for each in known if each.id == entry.authority), known[0])
-        sandbox = _Sandbox(entry, namespace, listeners, policy, authority, writable=writable)
+        return next((each for each in known if each.id == entry.authority), known[0])
+
+    async def _admit(
+        self, sandbox: _Sandbox, process: Descriptor | None, listeners: Listeners, *, is_new: bool
+    ) -> None:
+        entry = sandbox.entry
         async with self._workers.lock:
-            load = Counter(other.proxy for other in self._all.values())
-            sandbox.proxy = min(range(self._proxies), key=load.__getitem__)
+            if is_new:
+                load = Counter(other.proxy for other in self._all.values())
+                sandbox.proxy = min(range(self._proxies), key=load.__getitem__)
+            sandbox.listeners = listeners
             sandbox.watcher = self._tasks.start(self._release_when_gone(entry, process))
             self._all[entry.sandbox.id] = sandbox
             for worker, running in self._workers.ready(sandbox.worker_ids).items():
-                await running.tell(_add_message(sandbox, worker, is_new=is_new))
-        if policy.compiled is not self._loaded().policy:
+                if is_new or worker.role != "control":
+                    await running.tell(_add_message(sandbox, worker, is_new=is_new))
+        if sandbox.wired_for.compiled is not self._loaded().policy:
             await self._rewire(sandbox)
         await self._set_inbound(sandbox)
 
@@ -411,7 +448,8 @@ class Sandboxes:
             if sandbox is None:
                 return None
             informed = self._workers.ready([worker for worker in reversed(sandbox.worker_ids) if worker.role in roles])
-        sandbox.watcher.cancel()
+        if sandbox.watcher is not None:
+            sandbox.watcher.cancel()
         await self._set_inbound(sandbox)
         sandbox.listeners = None  # so that new connections are refused once the proxy has closed its copies
         for process in informed.values():
