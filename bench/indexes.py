@@ -19,7 +19,7 @@ _RUNS = 3
 type _Read = Callable[[bytearray], Steps[Index]]
 
 
-def _npm(versions: int, dependencies: int) -> bytes:
+def npm_document(versions: int, dependencies: int) -> bytes:
     manifest = {"dependencies": {f"@scope/dependency-{n}": "^1.22.333" for n in range(dependencies)}}
     times = {f"1.{n}.0": _DATES[n > versions - 10] for n in range(versions)}
     listed = dict.fromkeys(times, manifest)
@@ -58,8 +58,8 @@ def _timed(steps: Steps[None]) -> tuple[float, float]:
 
 def main() -> None:
     cases: list[tuple[str, _Read, bytes]] = [
-        ("npm, 3,000 versions", npm_index.read, _npm(3000, 100)),
-        ("npm, 10,000 versions", npm_index.read, _npm(10_000, 340)),
+        ("npm, 3,000 versions", npm_index.read, npm_document(3000, 100)),
+        ("npm, 10,000 versions", npm_index.read, npm_document(10_000, 340)),
         ("Python JSON, 10,000 files", python_index.read, _python_json(10_000)),
         ("Python HTML, 10,000 files", python_index.read, _python_html(10_000)),
     ]

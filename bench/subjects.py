@@ -90,7 +90,7 @@ _ADDON = f"def request(flow):\n    flow.request.headers['Authorization'] = 'Bear
 
 @contextmanager
 def gatekeeper(
-    stage: Stage, rule: str, *, rules: int = 1, sandboxes: int = 10, runtime: str = "native"
+    stage: Stage, rule: str, *, rules: int = 1, sandboxes: int = 10, runtime: str = "native", more: str = ""
 ) -> Iterator[Subject]:
     """Half of the further `rules` are for the client's host. `sandboxes` counts the client's; the others are idle."""
     hosts = (NAME if n % 2 else f"h{n}.{NAME}" for n in range(rules - 1))
@@ -98,7 +98,7 @@ def gatekeeper(
         f"- {{name: r{n}, hosts: {host}, methods: GET, paths: /r{n}/**}}\n" for n, host in enumerate(hosts)
     )
     state, files = stage.folder / f"state{next(stage.serials)}", stage.folder / "files"
-    config = stage.write(f"{state.name}.yaml", f"{_CONFIG}{others}- {{name: files, hosts: {NAME}, {rule}}}\n")
+    config = stage.write(f"{state.name}.yaml", f"{_CONFIG}{others}- {{name: files, hosts: {NAME}, {rule}}}\n{more}")
     process = start([*PROXY_CORE, *GATEKEEPER, "serve", "-c", config, "--state-dir", str(state)], KEY=TOKEN)
 
     def is_up() -> bool:

@@ -14,7 +14,12 @@ INTERIM_RESPONSES = 16
 PATH_READINGS = 32
 STREAM_BUFFER_BYTES = 256 * KIB  # reading stops once this much is waiting
 UNCOUNTED_BYTES = 32 * KIB  # of them, what does not count against the sandbox's `limits.buffered`
-CPU_SLICE_SECONDS = 0.01  # of parsing and judging for one sandbox, before the others get a turn
+CPU_SLICE_SECONDS = 0.005  # of parsing and judging for one sandbox, before the others get a turn
+CPU_STEP_SECONDS = 0.002  # of judging one request, before the loop goes on
+SMALL_INPUT_BYTES = 4 * KIB  # of a request's target and body; a sandbox's larger ones are judged one at a time
+LONG_STEP_SECONDS = 0.025  # a sandbox rests after a longer step that could not be split
+LONGEST_REST_SECONDS = 30.0
+JUDGING_THREADS = 64  # of a process; a sandbox has one at a time for its requests
 DISCARDED_BODY_BYTES = 64 * MIB  # read from a refused upload, so that its sender gets to see the refusal
 HTTP2_STREAMS = 256  # at once, on one connection
 HTTP2_FIRST_WINDOW_BYTES = 64 * KIB - 1  # what any stream may have waiting: the protocol's default
@@ -27,7 +32,7 @@ SEND_ATTEMPTS = 10  # for such a request
 DNS_QUERY_BYTES = 4 * KIB
 GRPC_MESSAGE_BYTES = 4 * MIB  # a compressed one that is scrubbed; what a gRPC client accepts by default
 
-# A body that a rule reads. Parsing holds up the process, so these keep it to a fraction of a second.
+# A body that a rule reads. These bound the time and the memory that parsing takes.
 JSON_VALUES = 200_000
 JSON_DEPTH = 64
 MENDED_JSON_BYTES = 4 * MIB  # with half a surrogate pair in it, which is slow to replace

@@ -23,11 +23,11 @@ _BYTE_MOVER_CALLS = """
     getcwd getdents64 getegid geteuid getgid getpeername getpid getrandom getsockname getsockopt gettid gettimeofday
     getuid lseek lstat madvise mmap mprotect mremap munmap nanosleep newfstatat open openat pipe2 poll ppoll
     pread64 read readlink readlinkat readv recvfrom recvmsg restart_syscall rt_sigaction rt_sigprocmask
-    rt_sigreturn sched_getaffinity sched_yield shutdown sigaltstack splice stat statx sysinfo time uname
-    unlink unlinkat write writev
+    rseq rt_sigreturn sched_getaffinity sched_yield set_robust_list shutdown sigaltstack splice stat statx sysinfo
+    time uname unlink unlinkat write writev
 """
 
-# Control and chat need threads, the resolver library and real sockets, so they get a list of refusals.
+# Control and chat need the resolver library and real sockets, so they get a list of refusals.
 _NEVER_NEEDED_CALLS = """
     add_key bpf io_uring_enter io_uring_register io_uring_setup keyctl perf_event_open request_key userfaultfd
 """
@@ -47,6 +47,7 @@ _NOTIFY, _NEW_LISTENER, _WAIT_KILLABLE = 0x7FC00000, 0x8, 0x20
 
 _F_GETFD, _F_SETFD, _F_GETFL, _F_DUPFD_CLOEXEC, _F_SETPIPE_SZ = 1, 2, 3, 1030, 1031
 _TCP_OPTIONS = (socket.TCP_NODELAY, socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT)
+_NEW_NAMESPACES = 0x7E020000  # every CLONE_NEW flag that `clone` takes
 _LOW_WORD = 0xFFFFFFFF  # the kernel ignores the upper half of an int argument, so a refusal must too
 
 
@@ -82,6 +83,9 @@ def restrict_to_moving_bytes() -> None:
         allow("fcntl", equal(1, command))
     for command in (termios.FIONBIO, termios.FIONREAD, termios.FIOCLEX):
         allow("ioctl", equal(1, command))
+    # A thread, under this same filter, but no process. The C library falls back from clone3, whose flags are hidden.
+    allow("clone", seccomp.Arg(0, seccomp.MASKED_EQ, os.CLONE_THREAD | _NEW_NAMESPACES, os.CLONE_THREAD))
+    rules.add_rule(seccomp.ERRNO(errno.ENOSYS), "clone3")
     # With MSG_FASTOPEN, a send is a connect.
     allow("sendto", seccomp.Arg(3, seccomp.MASKED_EQ, socket.MSG_FASTOPEN, 0))
     allow("sendmsg", seccomp.Arg(2, seccomp.MASKED_EQ, socket.MSG_FASTOPEN, 0))

@@ -2,7 +2,8 @@
 
 Every task that works for a sandbox is started through its CpuBudget, or by `spawn` from a task that was. Each step
 of such a task, from one wait to the next, is timed. Once the sandbox has had its slice, its tasks are not resumed
-until the others have had as much time. So the code that a task runs needs to know nothing of this.
+until the others have had as much time. So the code that a task runs needs to know nothing of this. A step that
+would be long is split by `stepping.py`.
 
 Work in a callback of the loop is outside any task. The two callbacks that can be costly, decrypting and reading DNS
 queries, use `charge` and `is_spent` themselves.
@@ -12,15 +13,30 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Coroutine, Generator
 from contextlib import asynccontextmanager
+from itertools import islice
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from gatekeeper.core import limits
 
-_TURN_SECONDS = 0.001  # the least that a turn of the loop repays, so that nobody waits long on an idle process
-_UNCHARGED_SHARE = 0.02  # of a slice. A shorter step costs less to run than to queue, and a sandbox has few tasks.
+_TURN_SECONDS = 0.0005  # the least that a turn of the loop repays, so that nobody waits long on an idle process
+_UNCHARGED_SHARE = 0.04  # of a slice. A shorter step costs less to run than to queue, so a lone sandbox's are free.
+_WOKEN_AT_ONCE = 64  # of a sandbox's waiting tasks, in a turn of the loop; the rest might only queue again
+_READING_SECONDS = 0.002  # between readings of the thread's CPU time, each of which is a system call
 _RECHECK_SECONDS = 0.1
 
 type Work[T] = Coroutine[Any, Any, T]
+
+
+class _Neighbourhood:
+    """What the budgets of one event loop share."""
+
+    def __init__(self) -> None:
+        self.busy = 0  # budgets that have a task
+        self.next_reading = self.cpu_time = 0.0
+
+
+_neighbourhoods = WeakKeyDictionary[asyncio.AbstractEventLoop, _Neighbourhood]()
 
 
 class CpuBudget:
@@ -28,12 +44,20 @@ class CpuBudget:
 
     def __init__(self) -> None:
         self.is_spent = False
+        self.neighbourhood = _Neighbourhood()  # its loop's, once it has had a task
+        self._tasks = 0
         self._owed = self._updated_at = 0.0
         self._queue: dict[object, asyncio.Future[None]] = {}
+        self._is_waking = False
 
     @property
     def has_queue(self) -> bool:
         return bool(self._queue)
+
+    @property
+    def has_neighbours(self) -> bool:
+        """Whether another sandbox has a connection or a query in this process."""
+        return self.neighbourhood.busy > bool(self._tasks)
 
     def run[T](self, work: Work[T]) -> Work[T]:
         """Wrap the work of a task that was started for some input, such as a connection or a query.
@@ -41,6 +65,12 @@ class CpuBudget:
         Its first step always runs, so that the input is judged. A cancellation before then is put off until it waits.
         """
         return _Charged(work, self, must_begin=True)
+
+    def count_task(self, change: int) -> None:
+        if not self._tasks:
+            self.neighbourhood = _neighbourhoods.setdefault(asyncio.get_running_loop(), _Neighbourhood())
+        self.neighbourhood.busy += bool(self._tasks + change) - bool(self._tasks)
+        self._tasks += change
 
     def charge(self, began: float) -> None:
         """Count the time since a reading of `time.perf_counter`."""
@@ -66,9 +96,18 @@ class CpuBudget:
             asyncio.get_running_loop().call_soon(self._repay)
             return
         self._owed, self.is_spent = 0, False
-        for future in self._queue.values():
-            if not future.done():
-                future.set_result(None)
+        if not self._is_waking:
+            self._wake()
+
+    def _wake(self) -> None:
+        """Wake those that have waited longest, and then more in each turn while the slice lasts."""
+        waiting = () if self.is_spent else (future for future in self._queue.values() if not future.done())
+        woken = list(islice(waiting, _WOKEN_AT_ONCE))
+        for future in woken:
+            future.set_result(None)
+        self._is_waking = len(woken) == _WOKEN_AT_ONCE
+        if self._is_waking:
+            asyncio.get_running_loop().call_soon(self._wake)
 
 
 class _Charged[T](Coroutine[Any, Any, T]):
@@ -80,6 +119,7 @@ class _Charged[T](Coroutine[Any, Any, T]):
         self._work = work
         self._must_begin = must_begin
         self._is_queued = self._is_cancelled = False
+        budget.count_task(1)
 
     def send(self, _: None) -> Any:
         budget = self.budget
@@ -88,11 +128,19 @@ class _Charged[T](Coroutine[Any, Any, T]):
             return next(iter(budget.enqueue(self)))  # what awaiting the future would hand to the task
         if self._is_queued or self._must_begin:
             self._leave_queue()
-        began = time.perf_counter()
+        shared = budget.neighbourhood
+        if (began := time.perf_counter()) > shared.next_reading:
+            shared.next_reading, shared.cpu_time = began + _READING_SECONDS, time.thread_time()
         try:
             return self._work.send(None)
+        except BaseException:
+            budget.count_task(-1)
+            raise
         finally:
-            if time.perf_counter() - began > limits.CPU_SLICE_SECONDS * _UNCHARGED_SHARE:
+            took = time.perf_counter() - began
+            if took > _READING_SECONDS:  # the kernel may have run something else meanwhile
+                budget.charge(began + max(0, took - (time.thread_time() - shared.cpu_time)))
+            elif shared.busy > 1 or took > limits.CPU_SLICE_SECONDS * _UNCHARGED_SHARE:
                 budget.charge(began)
 
     def throw(self, error: Any, *_: Any) -> Any:
@@ -103,6 +151,9 @@ class _Charged[T](Coroutine[Any, Any, T]):
         began = time.perf_counter()
         try:
             return self._work.throw(error)
+        except BaseException:
+            self.budget.count_task(-1)
+            raise
         finally:
             self.budget.charge(began)
 

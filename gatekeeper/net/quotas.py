@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from gatekeeper.core import limits
 from gatekeeper.net.fairness import CpuBudget
+from gatekeeper.net.stepping import Computations
 
 LAST_WORK_SECONDS = 20.0  # to judge what a sandbox left waiting when it ended; the supervisor waits for 30
 
@@ -48,6 +49,7 @@ class Quotas:
         self, max_buffered: Callable[[], float] = lambda: math.inf, on_overflow: Callable[[str], None] = lambda _: None
     ) -> None:
         self.cpu = CpuBudget()
+        self.computations = Computations(self.cpu, lambda: self.is_overdue)
         self.streams = Quota(limits.HTTP2_SANDBOX_STREAMS)
         self.window_bytes = Quota(limits.HTTP2_SANDBOX_WINDOW_BYTES)
         self.kept_bytes = Quota(limits.SPOOLED_BYTES)

@@ -19,6 +19,7 @@ from gatekeeper.ipc.messages.traffic import Answer, Ask, Spend, Spent, VetHost
 from gatekeeper.ipc.wire import Done
 from gatekeeper.net.fairness import input_timeout
 from gatekeeper.net.quotas import Quotas, RateLimiter
+from gatekeeper.net.stepping import Overdue
 from gatekeeper.pipeline.control_calls import LimitedCalls
 from gatekeeper.pipeline.crossing import ABANDONED, Crossing
 from gatekeeper.pipeline.request import RequestCrossing
@@ -58,7 +59,13 @@ class AbandonedCrossings:
         # A cut makes every refusal low, which must not go for what was sent before it.
         barred_on_arrival, crossing.host_rules = crossing.host_rules.barred, crossing.rules_before_cut()
         crossing.identify()
-        verdict = await self._judge_request(crossing) if isinstance(crossing, RequestCrossing) else crossing.judge()
+        if not isinstance(crossing, RequestCrossing):
+            verdict = crossing.judge()
+        else:
+            try:
+                verdict = await self._judge_request(crossing)
+            except Overdue as error:
+                verdict = crossing.host_rules.refusal_unread(crossing.request, str(error))
         if verdict.decision != "deny" and crossing.policy.is_cut and barred_on_arrival:
             return barred_on_arrival
         # Giving up must not be a way to have records written without bound. The recorder merges a flood of refusals.
@@ -72,10 +79,9 @@ class AbandonedCrossings:
         content = crossing.upload.content_of(crossing.request)
         while True:
             if self._quotas.is_overdue:
-                reason = "the sandbox ended with more than could be judged in time"
-                return crossing.host_rules.refusal_unread(crossing.request, reason)
+                raise Overdue
             try:
-                verdict = crossing.judge()
+                verdict = await crossing.in_steps(crossing.judge)
                 break
             except BodyNeeded as needed:
                 if not await self._read_body(crossing, needed):
@@ -83,7 +89,7 @@ class AbandonedCrossings:
         if verdict.decision != "deny" and crossing.may_override_method:
             if content.problem is None:
                 await self._read_body(crossing, BodyNeeded(whole=True), form_overrides.SMALL_FORM_BYTES)
-            crossing.check_kept_form(verdict)
+            await crossing.check_kept_form(verdict)
         return verdict
 
     async def _read_body(self, crossing: RequestCrossing, needed: BodyNeeded, limit: int | None = None) -> bool:

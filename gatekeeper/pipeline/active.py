@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -11,6 +12,7 @@ from gatekeeper.core import limits
 from gatekeeper.core.tasks import Tasks, next_turn
 from gatekeeper.net.batching import current_batcher
 from gatekeeper.net.fairness import CpuBudget
+from gatekeeper.net.stepping import Computation
 from gatekeeper.pipeline.crossing import Crossing
 from gatekeeper.pipeline.marking import outdated_approval
 from gatekeeper.policy import marks
@@ -116,12 +118,19 @@ class ActiveCrossings:
             rules = crossing.verdict.rules
             has_expired = len(crossing.current_rules().named(rules)) < len(rules)
             cause = "a rule expired" if has_expired else "time has passed"
-            if crossing in self._judged and (objected := self._objection(crossing, cause)):
+            if (objected := await self._objection_in_steps(crossing, cause)) and crossing in self._judged:
                 self._expire(crossing, objected, "its rule expired" if has_expired else f"closed: {objected.reason}")
 
     def _depends_on_time(self, crossing: Crossing) -> bool:
         by_rule = crossing.host_rules.changes_with_time or crossing.current_rules().changes_with_time
         return by_rule or self._policy.vets_by_time or crossing.allowed_until is not None
+
+    async def _objection_in_steps(self, crossing: Crossing, cause: str) -> Verdict | None:
+        if crossing not in self._judged:
+            return None
+        if crossing.content is None or not crossing.content.body:
+            return self._objection(crossing, cause)
+        return await Computation(partial(self._objection, crossing, cause), crossing.content.size).run()
 
     def _objection(self, crossing: Crossing, cause: str) -> Verdict | None:
         if crossing.task is None or crossing.ruling is None:

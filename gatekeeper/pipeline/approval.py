@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import cast
 
 from msgspec.structs import replace
@@ -61,7 +62,7 @@ class ApprovalClient:
         ask = replace(ask, credential=credential, request=request, grants=crossing.exchange.head.grants)
         rules = crossing.host_rules.deciding(verdict)
         parts = frozenset[str]().union(*(rule.body_parts for rule in rules))
-        covered = upload.content.covered(parts) if upload.content else None
+        covered = await crossing.in_steps(partial(upload.content.covered, parts)) if upload.content and parts else None
         most = crossing.policy.compiled.config.approvals.max_body
         need = Need("needs approval", most, "Send less, or raise `approvals.max_body`.", verdict.rules)
         if all(rule.spec.allow_for for rule in rules):

@@ -78,6 +78,21 @@ class Crossing(Attempt, kw_only=True, eq=False, gc=True):
     def identify(self) -> None:
         """Check that all that names the destination agrees. Raises Refused."""
 
+    @property
+    def input_size(self) -> int:
+        """How many bytes the rules may have to go through."""
+        return self.content.size if self.content else 0
+
+    @property
+    def is_quick_to_judge(self) -> bool:
+        """Whether it needs no steps, which have a cost of their own."""
+        return self.host_rules.is_quick and self.content is None
+
+    def forget_parsed(self) -> None:
+        """Before it waits for long."""
+        if (content := self.content) is not None and content.is_inspected:
+            content.forget_parsed()
+
     def judge(self) -> Verdict:
         """Apply `host_rules`. Raises BodyNeeded if they must first see more."""
         raise NotImplementedError

@@ -2,12 +2,14 @@
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 
 from gatekeeper.core import limits
 from gatekeeper.core.errors import ClientFailed
 from gatekeeper.core.text import printable
 from gatekeeper.http import replies
 from gatekeeper.http.exchange import Exchange, Response
+from gatekeeper.net.stepping import Computation
 from gatekeeper.pipeline.upload import Upload
 from gatekeeper.policy.content import Content
 from gatekeeper.policy.inspectors import BodyNeeded, Refusal
@@ -31,10 +33,12 @@ async def refusal_for(
         return replies.refusal_response(verdict, approval)
     reason = f"gatekeeper: {verdict.reason}" + (f" (approval {approval})" if verdict.decision == "ask" else "")
     refusal = Refusal()
+    content.forget_parsed()
     with suppress(ClientFailed, TimeoutError):
         while True:
             try:
-                refusal = content.refusal(printable(reason), printable(replies.next_step(verdict)))
+                find = partial(content.refusal, printable(reason), printable(replies.next_step(verdict)))
+                refusal = await Computation(find, 0).run() if content.body else find()
                 break
             except BodyNeeded as needed:
                 await upload.supply(content, needed, limits.GIT_COMMAND_BYTES)

@@ -30,6 +30,7 @@ from gatekeeper.pipeline.upload import MeteredBody, Need, Replay, Upload, Watche
 from gatekeeper.pipeline.upstreams import WANTS_CERTIFICATE, ConnectionPool, FirstCall, Route
 from gatekeeper.policy import form_overrides
 from gatekeeper.policy.content import Content
+from gatekeeper.policy.host_rules import HostRules
 from gatekeeper.policy.inspectors import BodyNeeded
 from gatekeeper.policy.model import Refused, Request, Verdict
 
@@ -82,6 +83,7 @@ class RequestCrossing(Crossing, kw_only=True):
     package_filter: ResponseFilter | None = None  # applied in the proxy, also to what the broker sends
     on_release: Callable[[], None] | None = None  # gives back the memory that it holds
     _sending: _Sending | None = None
+    _form_checked_by: HostRules | None = None
 
     @property
     def content(self) -> Content | None:
@@ -109,6 +111,14 @@ class RequestCrossing(Crossing, kw_only=True):
             reason = self.host_rules.with_passthrough_advice(refused.verdict.reason)
             raise Refused(replace(refused.verdict, reason=reason)) from None
 
+    @property
+    def input_size(self) -> int:
+        return max(self.upload.content_of(self.request).size, len(self.upload.kept))
+
+    @property
+    def is_quick_to_judge(self) -> bool:
+        return self.host_rules.is_quick and not self.upload.kept and len(self.request.target) < limits.SMALL_INPUT_BYTES
+
     def judge(self) -> Verdict:
         rules, content = self.host_rules, self.upload.content_of(self.request)
         verdict = rules.judge_request(content, time.time())
@@ -135,11 +145,16 @@ class RequestCrossing(Crossing, kw_only=True):
             await self.upload.keep_whole(need)
             self.host_rules = self.current_rules()
         if self.upload.kept and self.upload.is_whole:  # it is small, or a rule has read it
-            self.check_kept_form(self.verdict)
+            await self.check_kept_form(self.verdict)
 
-    def check_kept_form(self, verdict: Verdict) -> None:
-        content = self.upload.content_of(self.request)
-        form_overrides.check_kept(self.host_rules, content, verdict, bytes(self.upload.kept))
+    async def check_kept_form(self, verdict: Verdict) -> None:
+        rules, content = self.host_rules, self.upload.content_of(self.request)
+        await self.in_steps(lambda: form_overrides.check_kept(rules, content, verdict, bytes(self.upload.kept)))
+        self._form_checked_by = rules if self.upload.is_whole else None
+
+    async def in_steps[T](self, call: Callable[[], T]) -> T:
+        """Do something with its body that may take long."""
+        return await self.pool.quotas.computations.run(call, self.input_size)
 
     def size(self, *, with_kept: bool = False) -> int:
         kept = len(self.upload.kept) if with_kept and not self.exchange.body.sized else 0
@@ -220,7 +235,8 @@ class RequestCrossing(Crossing, kw_only=True):
         """Settle what is sent, and on which connections. The request is that of `secrets`, if there are any."""
         request, verdict, exchange = self.outgoing, self.verdict, self.exchange
         body, rules, was_asked = self.upload.body(), self.current_rules(), self.approval is not None
-        if form_overrides.may_override(rules, request) and not form_overrides.is_small_form(request):
+        is_checked = self._form_checked_by is rules and not was_asked  # an approval may have replaced the body
+        if form_overrides.may_override(rules, request) and not (is_checked or form_overrides.is_small_form(request)):
             body = WatchedForm(body, request, self._check_override)
         if self.pay is not None and not body.sized:
             body = MeteredBody(body, self.pay)

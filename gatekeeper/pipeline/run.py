@@ -91,6 +91,7 @@ class Pipeline:
             if self.packages and self.packages.takes(crossing):
                 await self.packages.serve(crossing)
             if self.broker and self.broker.takes(crossing):
+                crossing.forget_parsed()
                 return await self.broker.serve(crossing)
 
             authentication = await self._choose_credential(crossing)
@@ -103,6 +104,7 @@ class Pipeline:
             if authentication is not None:
                 await authentication.attach()
             await self.model_calls.begin(crossing)
+            crossing.forget_parsed()
             if crossing.verdict.budgets:
                 await self._charge(crossing)
             crossing.filters = response_filters(crossing, self.recorder)
@@ -194,8 +196,12 @@ class Pipeline:
         while True:
             crossing.host_rules = crossing.current_rules()
             try:
-                verdict = crossing.judge()
-                break
+                if crossing.is_quick_to_judge:
+                    verdict = crossing.judge()
+                    break
+                verdict = await self.quotas.computations.run(crossing.judge, crossing.input_size)
+                if crossing.host_rules is crossing.current_rules():  # or else a reload, a mark or a cut came meanwhile
+                    break
             except BodyNeeded as needed:
                 is_registry = bool(crossing.host_rules.matcher.registries.terms)  # `packages` needs the verdict
                 if needed.whole and not is_registry and self.broker and self.broker.takes(crossing):
@@ -222,6 +228,7 @@ class Pipeline:
         async def check_ready() -> None:
             ruling = crossing.ruling
             await self._inspect_and_decide(crossing)
+            crossing.forget_parsed()
             if crossing.ruling != ruling:
                 reason = f"the rules that apply changed while the {crossing.noun} was held"
                 raise Refused(refusal(reason, crossing.retry_advice))

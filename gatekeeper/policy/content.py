@@ -6,6 +6,7 @@ from itertools import product
 from typing import cast
 
 from gatekeeper.core import limits
+from gatekeeper.core.pacing import paced
 from gatekeeper.core.text import clipped
 from gatekeeper.policy.inspectors import (
     Body,
@@ -72,6 +73,18 @@ class Content(Body):
             return False
         self.body, self.unpacked, self.is_whole, self._outcomes = b"", None, False, {}
         return True
+
+    def forget_parsed(self) -> None:
+        """Drop the parsed body, which can take far more memory than its bytes. Another verdict would parse it again."""
+        self._outcomes = {}
+        for inspector in (self._inspectors or {}).values():
+            inspector.forget_parsed()
+
+    @property
+    def size(self) -> int:
+        """How many bytes the rules may have to go through."""
+        body = self.most_bytes if self.body and is_packed(self.request) else len(self.body)
+        return len(self.request.target) + body
 
     def advice(self) -> str | None:
         """What would get the request allowed, if an inspector can say more than the rules can."""
@@ -187,7 +200,7 @@ class Content(Body):
     def _respelt(self, items: list[Item], words: Words) -> Iterator[Item]:
         """Each item once more, if it has a key that a server could take for one of the rules' words."""
         respelt: dict[int, object] = {}  # many items share a value
-        for name, facts in items:
+        for name, facts in paced(items):
             changed = {}
             for key, value in facts.items():
                 if key in INSPECTED and INSPECTED[key].has_client_keys:

@@ -21,6 +21,7 @@ from gatekeeper.policy.rules.rule import WEB_PORTS, Rule
 from gatekeeper.policy.spending.accounts import OF_MODELS, Account, account_of_flag, accounts_of
 from gatekeeper.policy.spending.checks import uncountable
 
+_FEW_RULES = 16
 ECHOING_METHODS = frozenset({"TRACE", "TRACK"})
 
 
@@ -80,6 +81,7 @@ class HostRules:
         self.matcher = RuleMatcher(sandbox, host, port, written, unmatched)
         self.reads_headers = "request.headers" in self.matcher.reads
         self.reads_models = any(name.startswith("model.") for name in self.matcher.reads)
+        self.is_quick = len(rules) <= _FEW_RULES and not any(rule.body_reads for rule in rules)  # to judge a short head
         self.reads_time = "now" in self.matcher.reads
         self.changes_with_time = self.reads_time or any(rule.lapses < math.inf for rule in rules)
         binding_rules = [rule for rule in self.rules if not (rule.observed and rule.action == "deny")]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import brotli
 
 from gatekeeper.core.limits import MIB
+from gatekeeper.core.pacing import aside
 from gatekeeper.policy.inspectors import Unreadable
 from gatekeeper.policy.model import Request
 
@@ -70,7 +71,7 @@ def strictly_unpacked(request: Request, body: bytes, most: int) -> bytes:
     if not body:
         return body
     try:
-        content, is_complete = _streams(body, encoding, most, members=1)  # many servers stop after the first
+        content, is_complete = aside(lambda: _streams(body, encoding, most, members=1))  # many servers read only one
     except (zlib.error, zstd.ZstdError):
         content, is_complete = b"", False
     if len(content) > most:

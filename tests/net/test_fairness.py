@@ -156,7 +156,9 @@ def test_one_sandboxs_responses_are_scrubbed_in_turns(is_compressed, sandboxes, 
 
 def test_every_step_of_a_task_is_charged_once_and_its_waits_are_not(monkeypatch):
     clock, cpu, is_spent = SimpleNamespace(now=0), CpuBudget(), []
-    monkeypatch.setattr(fairness, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(
+        fairness, "time", SimpleNamespace(perf_counter=lambda: clock.now, thread_time=lambda: clock.now)
+    )
     monkeypatch.setattr(limits, "CPU_SLICE_SECONDS", 4.5)
 
     def take(seconds):
@@ -185,6 +187,54 @@ def test_every_step_of_a_task_is_charged_once_and_its_waits_are_not(monkeypatch)
     assert uvloop.run(play()) == [True]
 
 
+@pytest.mark.parametrize(("cpu_seconds", "is_spent"), [(1, True), (0.001, False)])
+async def test_time_in_which_the_kernel_ran_something_else_is_not_charged(monkeypatch, cpu_seconds, is_spent):
+    clock, cpu = SimpleNamespace(now=1, used=0), CpuBudget()
+    monkeypatch.setattr(
+        fairness, "time", SimpleNamespace(perf_counter=lambda: clock.now, thread_time=lambda: clock.used)
+    )
+    monkeypatch.setattr(limits, "CPU_SLICE_SECONDS", 0.005)
+
+    async def work():
+        clock.now, clock.used = 2, cpu_seconds
+
+    await start(cpu, work())
+    assert cpu.is_spent == is_spent
+
+
+@pytest.mark.parametrize("has_neighbour", [True, False])
+async def test_short_steps_add_up_while_another_sandbox_has_a_task(monkeypatch, has_neighbour):
+    clock, cpu = SimpleNamespace(now=0), CpuBudget()
+    monkeypatch.setattr(
+        fairness, "time", SimpleNamespace(perf_counter=lambda: clock.now, thread_time=lambda: clock.now)
+    )
+    monkeypatch.setattr(limits, "CPU_SLICE_SECONDS", 0.005)
+
+    async def work():
+        clock.now += 0.0001
+
+    done = asyncio.Event()
+    neighbour = start(CpuBudget(), done.wait())
+    if not has_neighbour:
+        done.set()
+        await neighbour
+    assert (await most_finished_in_a_turn([start(cpu, work()) for _ in range(500)]) <= 64) == has_neighbour
+    done.set()
+    await neighbour
+
+
+async def test_waiting_tasks_are_not_all_woken_for_each_slice(monkeypatch):
+    async def work():
+        spend(cpu, 0.001)
+
+    cpu, queued = CpuBudget(), []
+    enqueue = cpu.enqueue
+    monkeypatch.setattr(cpu, "enqueue", lambda waiter: queued.append(waiter) or enqueue(waiter))
+    monkeypatch.setattr(fairness, "_WOKEN_AT_ONCE", 2)
+    await asyncio.gather(*(start(cpu, work()) for _ in range(200)))
+    assert len(queued) < 200 * 5  # all at once, it would be 200 * 100
+
+
 def test_a_busy_connection_goes_to_the_back_of_its_sandboxs_queue():
     async def play():
         cpu, order = CpuBudget(), []
@@ -192,7 +242,7 @@ def test_a_busy_connection_goes_to_the_back_of_its_sandboxs_queue():
         async def work(name):
             for _ in range(3):
                 order.append(name)
-                time.sleep(0.002)
+                spend(cpu, 0.002)
                 await turns(1)
 
         spend(cpu, 0.002)
@@ -202,10 +252,12 @@ def test_a_busy_connection_goes_to_the_back_of_its_sandboxs_queue():
     assert uvloop.run(play()) == "abcabcabc"
 
 
-@pytest.mark.parametrize(("seconds_a_turn", "waited"), [(0, 64), (1 / 64, 4)], ids=["idle", "busy"])
+@pytest.mark.parametrize(("seconds_a_turn", "waited"), [(0, 126), (1 / 64, 4)], ids=["idle", "busy"])
 def test_the_others_get_as_much_time_as_was_taken(monkeypatch, seconds_a_turn, waited):
     clock = SimpleNamespace(now=0.0625)
-    monkeypatch.setattr(fairness, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(
+        fairness, "time", SimpleNamespace(perf_counter=lambda: clock.now, thread_time=lambda: clock.now)
+    )
 
     async def play():
         cpu, count = CpuBudget(), 0
@@ -385,6 +437,7 @@ def test_reading_an_unfinished_push_is_counted(tmp_path, monkeypatch):
 
     read, reads, clock = git.PushReader.read, [], SimpleNamespace(now=0)
     monkeypatch.setattr(time, "perf_counter", lambda: clock.now)
+    monkeypatch.setattr(time, "thread_time", lambda: clock.now)
     monkeypatch.setattr(git.PushReader, "read", read_slowly)
     assert uvloop.run(asyncio.wait_for(play(), 60))
 
@@ -392,7 +445,9 @@ def test_reading_an_unfinished_push_is_counted(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("pause", "is_spent"), [(0.001, True), (0.003, False)])
 async def test_work_with_as_much_time_between_it_is_never_held_up(monkeypatch, pause, is_spent):
     clock, cpu = SimpleNamespace(now=0), CpuBudget()
-    monkeypatch.setattr(fairness, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(
+        fairness, "time", SimpleNamespace(perf_counter=lambda: clock.now, thread_time=lambda: clock.now)
+    )
     monkeypatch.setattr(limits, "CPU_SLICE_SECONDS", 0.01)
     for _ in range(100):
         clock.now += pause + 0.002

@@ -39,6 +39,7 @@ _CONNECTION_WINDOW = 16 * limits.MIB
 _WINDOW_GROWTH = limits.HTTP2_WINDOW_BYTES - limits.HTTP2_FIRST_WINDOW_BYTES
 _TURN_BYTES = 128 * limits.KIB  # of one body, framed before other streams get a turn
 _FRAME_BATCH_BYTES = 32 * limits.KIB  # parsed before other connections get a turn
+_LEAST_FRAME_COST = 1 * limits.KIB  # what the smallest frame counts for in such a batch
 
 
 class ProtocolBroken(Exception):
@@ -335,7 +336,7 @@ class Connection:
                     self._dispatch(event)
                     if on_event is not None:
                         on_event(event)
-                cost += len(frame)
+                cost += max(len(frame), _LEAST_FRAME_COST)
         finally:
             self._stream.reader.put_back(data[offset:])
         self.queue()

@@ -7,12 +7,20 @@ from functools import cache, lru_cache
 from cel_expr_python import cel
 from cel_expr_python.ext import ext_optional, ext_strings
 
+from gatekeeper.core import limits
+from gatekeeper.core.pacing import aside, pause
 from gatekeeper.policy.cel.reserved import as_written, for_runtime
 from gatekeeper.policy.cel.syntax import Node, tree_of
 from gatekeeper.policy.cel.variables import CHOICES, VARIABLES
 from gatekeeper.policy.inspectors.variable import nearest
 
 _JSON = "request.json"
+_UNBOUNDED = frozenset(  # the variables that a request can make large
+    {"request.path", "request.query", "request.headers"}
+    | {name for name, variable in VARIABLES.items() if variable.source == "body" and not name.startswith("model.")}
+)
+_SCANNING = ("contains", "matches", "indexOf", "lastIndexOf", "split", "replace", "lowerAscii", "upperAscii", "join")
+_LONG_TEXT_BYTES = 128 * limits.KIB
 _COMPILE_ERROR = re.compile(r"<input>:\d+:(\d+): (.*)")
 _UNDECLARED = re.compile(r"undeclared reference to '([^']+)'")
 
@@ -47,14 +55,19 @@ class Condition:
         self.reads = variables_in(self.tree)
         self._renamed = {name: for_runtime(name) for name in self.reads if for_runtime(name) != name}
         self._json_keys = _keys_of(self.tree, _JSON) if _JSON in self.reads else None
+        self._slow_from = _slow_from(self.tree) if self.reads & _UNBOUNDED else None
 
     def holds(self, facts: Mapping[str, object]) -> bool:
+        pause()
         if self._json_keys is not None and isinstance(whole := facts.get(_JSON), dict):  # CEL copies all that it gets
             facts = {**facts, _JSON: {key: whole[key] for key in self._json_keys if key in whole}}
         if self._renamed:
             facts = {self._renamed.get(name, name): value for name, value in facts.items()}
         try:
-            value = self._expression.eval(None, facts).value()
+            if self._slow_from is None:
+                value = self._expression.eval(None, facts).value()
+            else:
+                value = aside(lambda: self._expression.eval(None, facts).value(), self._slow_from)
         except (RuntimeError, ValueError, TypeError) as error:
             if "Iteration budget" in str(error):
                 raise ConditionError("it loops over more items than CEL's limit of 10,000") from None
@@ -75,6 +88,13 @@ class Condition:
 def variables_in(node: Node) -> frozenset[str]:
     """The variables that an expression reads. A macro's variable that hides `request` is not among them."""
     return frozenset(each.text for each in node.walk() if each.kind == "name" and each.text in VARIABLES)
+
+
+def _slow_from(tree: Node) -> int | None:
+    """The size of a request from which an expression can take milliseconds, if it loops or goes through a text."""
+    if any(node.kind == "loop" for node in tree.walk()):
+        return limits.SMALL_INPUT_BYTES
+    return _LONG_TEXT_BYTES if any(node.is_call(*_SCANNING) for node in tree.walk()) else None
 
 
 def _keys_of(tree: Node, name: str) -> frozenset[str] | None:

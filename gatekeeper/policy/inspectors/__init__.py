@@ -132,6 +132,9 @@ class Inspector(Protocol):
         """The work of matching the rules against a body's items, in bytes."""
         return size * items
 
+    def forget_parsed(self) -> None:
+        """Drop the body's values, which only `items` needs."""
+
     def advice(self) -> str | None:
         """What to do about a request that no rule matches, if what has been read suggests something."""
         return None

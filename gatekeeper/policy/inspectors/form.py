@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 from urllib.parse import unquote_plus, unquote_to_bytes
 
 from gatekeeper.core import limits
+from gatekeeper.core.pacing import pause
 from gatekeeper.policy.inspectors import NO_ITEM, Body, Inspector, Item, Unreadable, check_plain
 from gatekeeper.policy.inspectors.variable import Extent, Misspelling, Variable, Words, no_wildcard
 from gatekeeper.policy.model import Refused, Request, refusal
@@ -31,6 +32,7 @@ _DISPOSITION = re.compile(
 _PART_TYPE = re.compile(rb"(?!(?i:multipart)/)[\w.+-]+/[\w.+-]+" + _UTF_8)
 _SEGMENT = r"""(?! )[^\[\]{}<>"'\\%&;=]++(?<! )"""
 _NAME = re.compile(rf"{_SEGMENT}(?:\[(?:{_SEGMENT})?\])*+")
+_PIECE_BYTES = 16 * limits.KIB
 _SEPARATORS = str.maketrans(". [", "___", "]")
 
 # The search for `_method`.
@@ -79,6 +81,7 @@ class FormInspector(Inspector):
         prefixes = [word for word in written if word.endswith((".", "_", "["))]
         fields: Fields = {}
         for name, values in value.items():
+            pause()
             # To a rule that looks up `a`, the fields `a[]`, `a[b]` and `a.b` are `a` too, whatever other rules look up.
             spellings = [word for stem in _stems(name, r"[\[.]") for word in keys.get(stem, ())]
             if not spellings and name not in written:
@@ -98,6 +101,7 @@ def readings(request: Request, data: bytes) -> list[Fields]:
     _check_names([name for name, _, _ in pairs], request.target.partition("?")[2])
     cut, without_files, empty_files, usual = found = list[Fields](({}, {}, {}, {}))
     for name, content, is_file in pairs:
+        pause()
         text = content.decode(errors="replace") if is_file else _text(content)
         if _folded(name) == "_charset_" and text.lower() != "utf-8":  # RFC 7578, section 4.6
             raise Unreadable("the form's charset is not UTF-8")
@@ -139,11 +143,27 @@ def _pairs(request: Request, data: bytes) -> Iterator[tuple[str, bytes, bool]]:
 def _url_encoded(data: bytes) -> Iterator[tuple[str, bytes, bool]]:
     if data.count(b"&") >= limits.FORM_FIELDS or data.count(b"%") > limits.FORM_ESCAPES:
         raise Unreadable(f"the form has more than {limits.FORM_FIELDS} fields or {limits.FORM_ESCAPES} escapes")
-    if _NOT_ENCODED.search(data):
+    if any(map(_NOT_ENCODED.search, _pieces(data))):
         raise Unreadable("the form has a ';', a '%' or a control character that is not percent-encoded")
     for pair in filter(None, data.replace(b"+", b" ").split(b"&")):
         name, _, value = pair.partition(b"=")
-        yield _text(unquote_to_bytes(name)), unquote_to_bytes(value), False
+        yield _text(_unquoted(name)), _unquoted(value), False
+
+
+def _unquoted(data: bytes) -> bytes:
+    return b"".join(map(unquote_to_bytes, _pieces(data)))
+
+
+def _pieces(data: bytes) -> Iterator[bytes]:
+    """Encoded text, with a pause before each piece. No piece ends inside an escape."""
+    start = 0
+    while start < len(data):
+        pause()
+        end = start + _PIECE_BYTES
+        if end < len(data) and (escape := data.find(b"%", end - 2, end)) >= 0:
+            end = escape
+        yield data[start:end]
+        start = end
 
 
 def _parts(data: bytes, delimiter: bytes) -> list[bytes]:
@@ -158,6 +178,7 @@ def _parts(data: bytes, delimiter: bytes) -> list[bytes]:
 
 
 def _part(part: bytes) -> tuple[str, bytes, bool]:
+    pause()
     head, separator, content = part.partition(b"\r\n\r\n")
     if separator and len(head) <= limits.FORM_PART_HEAD_BYTES and head.startswith(b"\r\n"):
         lines = [line.partition(b": ") for line in head[2:].split(b"\r\n")]
@@ -179,6 +200,7 @@ def _check_names(names: list[str], query: str) -> None:
     """Refuse a form in which a server could let one field, or a parameter of the URL, replace another."""
     by_folded: dict[str, str] = {}
     for name in names:
+        pause()
         if len(name) > limits.FORM_NAME_CHARACTERS or not (name.isprintable() and _NAME.fullmatch(name)):
             raise Unreadable("a field of the form has a name that is too long, or that servers read in different ways")
         if _folded(name) in by_folded and ("[]" not in name or by_folded[_folded(name)] != name):
@@ -189,6 +211,7 @@ def _check_names(names: list[str], query: str) -> None:
         raise Unreadable("the form has a field both as a value and as a list or map")
     taken = by_folded.keys() | {each[-1] for each in stems}
     for parameter in re.split("[&;]", query):
+        pause()
         name = unquote_plus(parameter.partition("=")[0]).partition("\0")[0].strip(" []")
         if _folded(name) in taken or _folded(name.partition("[")[0]) in taken:
             raise Unreadable("a field of the form is in the URL's query too")
@@ -211,6 +234,7 @@ def _by_folded(words: Iterable[str]) -> dict[str, list[str]]:
 
 def _stems(name: str, separator: str = r"\[") -> list[str]:
     """A folded name, and then that of each list or map that holds it, such as `a[b]` and `a` for `a[b][c]`."""
+    pause()
     name = name.removesuffix("[]")
     return [_folded(name), *(_folded(name[: bracket.start()]) for bracket in [*re.finditer(separator, name)][::-1])]
 
@@ -241,7 +265,14 @@ class FormOverrides:
 
     def feed(self, data: bytes, *, is_last: bool) -> set[str]:
         """Search the next piece, and give the methods that had not been named before. Raises Refused."""
-        window, known = self._tail + data, set(self._methods)
+        known = set(self._methods)
+        for start in range(0, len(data) or 1, _PIECE_BYTES):
+            pause()
+            self._search(data[start : start + _PIECE_BYTES], is_last=is_last and start + _PIECE_BYTES >= len(data))
+        return self._methods - known
+
+    def _search(self, data: bytes, *, is_last: bool) -> None:
+        window = self._tail + data
         if self._may_have_fields:
             self._find_fields(window, is_last=is_last)
         if self._may_have_parts:
@@ -249,7 +280,6 @@ class FormOverrides:
         self._tail = window[-_OVERLAP:]
         if is_last and self._unusual_parts:
             raise _unclear()
-        return self._methods - known
 
     def _find_fields(self, window: bytes, *, is_last: bool) -> None:
         for match in _FIELD.finditer(window):

@@ -10,6 +10,7 @@ from urllib.parse import unquote
 import msgspec
 
 from gatekeeper.core import limits
+from gatekeeper.core.pacing import paced, pause
 from gatekeeper.policy.inspectors import (
     NO_ITEM,
     Body,
@@ -167,8 +168,8 @@ class GitInspector(Inspector):
         if not reads <= PUSH_VARIABLES:
             raise Unreadable("it is a push, and a rule reads it as JSON or as a form")
         push = self._read(body)
-        whole = {"git.updates": [update._asdict() for update in push.updates], "git.options": list(push.options)}
-        return [[Item(update.ref, {**whole, REF: update.ref}) for update in push.updates] or [NO_ITEM]]
+        whole = {"git.updates": [update._asdict() for update in paced(push.updates)], "git.options": list(push.options)}
+        return [[Item(update.ref, {**whole, REF: update.ref}) for update in paced(push.updates)] or [NO_ITEM]]
 
     def cost(self, size: int, items: int) -> int:
         return size + _REF_COST * items
@@ -261,6 +262,7 @@ class PushReader:
         if self._is_encoded:
             raise Unreadable("the push is compressed, which git never does")
         while len(start) >= self._offset + 4:
+            pause()
             header = bytes(start[self._offset : self._offset + 4])
             length = int(header, 16) if _LENGTH.fullmatch(header) else 1
             if 0 < length <= 4 or length > _LONGEST_LINE:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 from urllib.parse import parse_qsl
 
 from gatekeeper.core import limits
+from gatekeeper.core.pacing import paced, pause
 from gatekeeper.policy.inspectors import NO_ITEM, Body, Facts, Inspector, Item, Recorded, Unreadable, strict_json
 from gatekeeper.policy.inspectors.variable import (
     Extent,
@@ -94,6 +95,9 @@ class GraphqlInspector(Inspector):
     def respelt(self, value: Any, words: Words) -> Any:
         return strict_json.respelt(value, words)
 
+    def forget_parsed(self) -> None:
+        self.operations = [Operation(each.type, each.name, each.fields, {}, (), (), {}) for each in self.operations]
+
     def record(self) -> Mapping[str, list[str]]:
         return {"graphql": [f"{each.type} {field}" for each in self.operations for field in each.fields]}
 
@@ -129,8 +133,8 @@ class _Arguments:
         for operation in operations:
             self._sent = operation.variables
             self._defaults = _unique([(node.variable.name.value, node.default_value) for node in operation.declared])
-            self._undefined = {name.casefold() for name in self._sent if name not in self._defaults}
-            self._spend(sum(len(name) + 1 for name in self._sent))
+            self._undefined = {name.casefold() for name in paced(self._sent) if name not in self._defaults}
+            self._spend(sum(len(name) + 1 for name in paced(self._sent)))
             whole = operation.item().facts
             for node in operation.selected:
                 facts = {"graphql.field": node.name.value, "graphql.arguments": self._object(node.arguments, 0)}
@@ -194,6 +198,7 @@ class _Arguments:
         return self._sent[name]
 
     def _spend(self, size: int) -> None:
+        pause()
         self._allowance -= size
         if self._allowance < 0:
             raise Unreadable(f"the GraphQL arguments expand to more than {limits.GRAPHQL_ARGUMENT_BYTES} bytes")
@@ -242,6 +247,7 @@ def operations(body: Any) -> list[Operation]:
     messages = strict_json.batch(body)
     found = []
     for message in messages:
+        pause()
         document, variables, extensions, *stored = strict_json.members(message, *_KEYS, *_STORED_DOCUMENT_KEYS)
         if not isinstance(document, str) or any(key is not None for key in stored):
             raise Unreadable("the message has no GraphQL `query`, or names a stored one")
@@ -257,14 +263,16 @@ def operations(body: Any) -> list[Operation]:
 
 def _defined_in(source: str, variables: dict[str, Any], tokens: int) -> list[Operation]:
     from graphql import GraphQLError  # slow to import, and few policies need it
-    from graphql.language import ast, parse
+    from graphql.language import ast
+
+    from gatekeeper.policy.inspectors.graphql_parser import parse
 
     longest = limits.GRAPHQL_TOKEN_CHARACTERS * tokens
     # Parsers differ on whether these end a comment.
     if len(source) > longest or any(c in source.replace("\r\n", "\n") for c in "\r\0\x85\u2028\u2029"):
         raise Unreadable(f"the GraphQL document is longer than {longest} characters, or has an odd line break")
     try:
-        definitions = parse(source, no_location=True, max_tokens=tokens).definitions
+        definitions = parse(source, tokens).definitions
     except RecursionError:
         raise Unreadable("the GraphQL document is nested too deep") from None
     except GraphQLError as error:
@@ -280,6 +288,7 @@ def _defined_in(source: str, variables: dict[str, Any], tokens: int) -> list[Ope
 
     found = []
     for operation in defined:
+        pause()
         fields, spread, selections = [], set(), list(operation.selection_set.selections)
         for node in selections:  # grows as we go
             if isinstance(node, ast.FieldNode):

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import msgspec
 
 from gatekeeper.core import limits
+from gatekeeper.core.pacing import paced, pause
 from gatekeeper.policy.inspectors import Body, Covered, Inspector, Item, Recorded, Refusal, Unreadable, strict_json
 from gatekeeper.policy.inspectors.variable import (
     Extent,
@@ -120,6 +121,9 @@ class McpInspector(Inspector):
     def respelt(self, value: Any, words: Words) -> Any:
         return strict_json.respelt(value, words)
 
+    def forget_parsed(self) -> None:
+        self.messages = [message._replace(arguments=None) for message in self.messages]
+
     def record(self) -> Mapping[str, list[str]]:
         tools = [message.tool for message in self.messages if message.tool]
         return {"mcp_methods": [message.method for message in self.messages], "tools": tools}
@@ -157,6 +161,7 @@ def messages(request: Request, body: Any) -> list[Message]:
     """The messages of a parsed body. Raises Unreadable."""
     found = []
     for item in strict_json.batch(body):
+        pause()
         version, method, params, number = strict_json.members(item, "jsonrpc", "method", "params", "id")
         is_answer = "method" not in item and ("result" in item or "error" in item)
         if version != "2.0" or not (is_answer or (isinstance(method, str) and method)):
@@ -179,13 +184,14 @@ def digest(body: bytes) -> str:
     is_batch = body.lstrip().startswith(b"[")
     kept = []
     for raw in msgspec.json.decode(body, type=list[msgspec.Raw]) if is_batch else [msgspec.Raw(body)]:
+        pause()
         message, meta = _members(raw), {}
         if "method" in message and "id" in message:  # an answer's id says what it answers
             message["id"] = msgspec.Raw(b"0")
         params = _members(message.pop("params")) if _is_object(message.get("params")) else None
         if params is not None and _is_object(params.get("_meta")):
             members = _members(params.pop("_meta")).items()
-            meta = {key: value for key, value in members if not _is_per_call(key, value)}
+            meta = {key: value for key, value in paced(members) if not _is_per_call(key, value)}
         kept.append((message, params, meta))
     return hashlib.sha256(msgspec.json.encode([is_batch, kept])).hexdigest()
 
@@ -241,6 +247,7 @@ def _is_per_call(key: str, value: msgspec.Raw) -> bool:
 
 
 def _members(raw: msgspec.Raw) -> dict[str, msgspec.Raw]:
+    pause()
     return msgspec.json.decode(raw, type=dict[str, msgspec.Raw])
 
 

@@ -14,6 +14,7 @@ from urllib.parse import parse_qs
 from msgspec.structs import replace
 
 from gatekeeper.core import limits
+from gatekeeper.core.pacing import pause
 from gatekeeper.core.text import clipped
 from gatekeeper.policy.cel.conditions import ConditionError
 from gatekeeper.policy.cel.spelling import merged
@@ -182,6 +183,7 @@ class RuleMatcher:
         matched, waiting = list[Rule](), list[Rule]()
         binding: list[Rule] = []  # their `packages` hold for an upgrade too, since a server may ignore it
         for rule in self.index.find(path, target and target.repository):
+            pause()
             # `methods: [GET]` must mean read-only, and a WebSocket is not. A deny covers it regardless,
             # and so does an ask, or a wider allow would take the upgrade past the approver.
             cannot_allow = upgrade and rule.action == "allow" and not rule.permits_upgrade
@@ -251,6 +253,7 @@ class RuleMatcher:
         for item in items:
             known, group = facts | item.facts, list(matched)
             for rule in waiting:
+                pause()
                 try:
                     if not rule.covers_ref(known, self._labels):
                         continue

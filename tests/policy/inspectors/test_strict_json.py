@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from gatekeeper.core import limits
 from gatekeeper.policy.cel.conditions import Condition
-from gatekeeper.policy.inspectors import Unreadable, strict_json
+from gatekeeper.policy.inspectors import Unreadable, json_pieces, strict_json
 
 AWKWARD = st.text(st.sampled_from('\\"[]{},:u0dD8c \ud83d\ude00\0é'), max_size=12)
 VALUES = st.recursive(
@@ -38,13 +38,58 @@ def test_it_reads_what_python_does_apart_from_half_a_pair(value):
 def test_values_are_counted_exactly_however_the_text_is_cut_up(value, window, is_counted_first):
     text = json.dumps(value)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(strict_json, "_WINDOW_BYTES", window)
+        patch.setattr(json_pieces, "_WINDOW_BYTES", window)
         patch.setattr(limits, "JSON_VALUES", count(value))
-        read = strict_json._count_values if is_counted_first else strict_json._parsed
+        read = (lambda data: list(json_pieces.cuts(data))) if is_counted_first else strict_json._parsed
         read(text.encode())
         patch.setattr(limits, "JSON_VALUES", count(value) - 1)
         with pytest.raises(Unreadable, match="more than"):
             read(text.encode())
+
+
+def outcome(text):
+    try:
+        return json.dumps(strict_json.parse(text))
+    except Unreadable:
+        return None
+
+
+def in_pieces(text, window):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_pieces, "_WINDOW_BYTES", window)
+        patch.setattr(strict_json, "_AT_ONCE_BYTES", 0)
+        return outcome(text)
+
+
+@given(
+    VALUES,
+    st.integers(1, 9),
+    st.integers(0, 999),
+    st.sampled_from(["", "", *'[]{},:"\\', '"a":0,', "],["]),
+    st.booleans(),
+)
+def test_a_text_reads_the_same_in_pieces_even_if_it_is_damaged(value, window, place, damage, replaces):
+    text = json.dumps(value)
+    place %= len(text)
+    text = text[:place] + damage + text[place + replaces :]
+    assert in_pieces(text, window) == outcome(text)
+
+
+@pytest.mark.parametrize("window", range(1, 8))
+@pytest.mark.parametrize(
+    ("good", "bad"),
+    [
+        ('{"a":1,"b":[2,3],"c":4}', '{"a":1,"b":[2,3],"a":4}'),
+        ('[[{"a":[1,2],"b":3}]]', '[[{"a":[1,2],"\\u0061":3}]]'),
+        ("[[ 0 ,1]]", "[[   ,1]]"),
+        ('[{"b":0,"a":1}]', '[{     ,"a":1}]'),
+        ("[1,0,2]", "[1, ,2]"),
+        ("[[1],[2]]", "[1],[2]"),
+        ("[" * 64 + "1,2" + "]" * 64, "[" * 65 + "1,2" + "]" * 65),
+    ],
+)
+def test_no_cut_hides_a_fault(good, bad, window):
+    assert (in_pieces(good, window), in_pieces(bad, window)) == (json.dumps(json.loads(good)), None)
 
 
 def test_a_large_text_may_have_any_number_of_commas_in_its_strings_but_no_half_pair():

@@ -121,7 +121,7 @@ class ModelInspector(Inspector):
             readings = [_of_form(form.text_fields(request, data))]
         else:  # a long prompt's values are kept only if another inspector needs them
             is_shared = shares_json or body.has_parsed(strict_json.JsonInspector.name)
-            readings = strict_json.readings_of(body) if is_shared else strict_json.document_of(body).readings
+            readings = strict_json.readings_of(body) if is_shared else strict_json.read(body)
         call = call_of(route, request.host, readings, len(data))
         if self.earlier_name is None or call.names:
             return call

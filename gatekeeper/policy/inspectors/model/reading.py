@@ -7,9 +7,11 @@ that an API gains later is found too.
 import re
 from collections.abc import Iterable
 from functools import lru_cache
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 from gatekeeper.core import limits
+from gatekeeper.core.pacing import batches, paced, pause
 from gatekeeper.policy.inspectors import Unreadable
 from gatekeeper.policy.inspectors.model.routes import Api, Route
 from gatekeeper.policy.inspectors.model.tools import LONGEST_WORD, always_searches, folded, kinds_of, unknown
@@ -94,7 +96,9 @@ def call_of(route: Route, host: str, readings: Iterable[Any], size: int) -> Mode
     if len(tools) > limits.BATCH_ITEMS:
         raise Unreadable(f"a call may have at most {limits.BATCH_ITEMS} kinds of tool")
     settings = _members(top.get("generationconfig") or {}) if route.api == "gemini" else top
-    bounds = [each[key] for each in (settings, *found.fallbacks) for key in _OUTPUT_BOUNDS if each.get(key) is not None]
+    bounds = [
+        each[key] for each in paced([settings, *found.fallbacks]) for key in _OUTPUT_BOUNDS if each.get(key) is not None
+    ]
     own = [body.get(key) for key in _OWN_BOUNDS.get(route.api, ())]
     own += [settings.get("maxoutputtokens")] * (route.api == "gemini")
     has_bound = any(map(_is_count, own)) and all(map(_is_count, bounds))
@@ -139,16 +143,16 @@ class _Findings:
         """Go through a whole body, and give its members."""
         top = _members(body)
         inner = [*_listed(top.get("generatecontentrequest")), *_listed(top.get("requests"))]
-        for each in (top, *map(_members, inner)):
+        for each in chain([top], map(_members, inner)):
             self._names_in(each)
             self.tools.update(kind for key, kind in _SWITCHES.items() if each.get(key) not in (None, [], ""))
         if self._route.api == "responses":
             self.tools.update(["stored_prompt"] * (top.get("prompt") is not None))
-            self.has_reference = any(map(_is_reference, _listed(top.get("input"))))
-        for fallback in (*_listed(top.get("fallbacks")), *_listed(top.get("models"))):
+            self.has_reference = any(map(_is_reference, paced(_listed(top.get("input")))))
+        for fallback in paced([*_listed(top.get("fallbacks")), *_listed(top.get("models"))]):
             self.fallbacks.append(_members(fallback) if isinstance(fallback, dict) else {"model": fallback})
             self._name(self.fallbacks[-1].get("model"))
-        self._search([top.get("input"), {key: value for key, value in body.items() if folded(key) != "input"}])
+        self._search([top.get("input"), {key: value for key, value in paced(body.items()) if folded(key) != "input"}])
         return top
 
     def _names_in(self, members: dict[str, Any]) -> None:
@@ -165,18 +169,22 @@ class _Findings:
     def _search(self, pending: list[Any]) -> None:
         """Go through some values and all that is in them. Most of a long prompt's cost is in this loop."""
         plain = set[str]()  # the keys so far that have no role
-        for value in pending:  # grows as we go
-            if (kind := type(value)) is list:
-                pending += value
-            elif kind is dict and plain.issuperset(value):
-                pending += value.values()
-            elif kind is dict:
-                for key, item in value.items():
-                    if key in plain or len(key) > LONGEST_WORD or (role := _role(key)) is None:
-                        plain.add(key)
-                        pending.append(item)
-                    elif role != "input" or value.get("type") not in _TOOL_CALLS:
-                        pending.append(self._member(role, item, value))
+        while pending:
+            level, pending = pending, []
+            for values in batches(level):
+                for value in [value for value in values if type(value) is not str]:
+                    if (kind := type(value)) is list:
+                        pending += value
+                    elif kind is dict and plain.issuperset(value):
+                        pending += value.values()
+                    elif kind is dict:
+                        for key, item in paced(value.items()):
+                            if key in plain or len(key) > LONGEST_WORD or (role := _role(key)) is None:
+                                plain.add(key)
+                                pending.append(item)
+                            elif role != "input" or value.get("type") not in _TOOL_CALLS:
+                                pending.append(self._member(role, item, value))
+                        pause()
 
     def _member(self, role: _Role, item: Any, holder: dict[str, Any]) -> Any:
         """Note a member whose key has a meaning. Gives what is left to search of it."""
@@ -184,7 +192,7 @@ class _Findings:
             case ("skip", _) | (_, None):
                 return None
             case "result", dict():
-                return {key: value for key, value in item.items() if key != "response"}
+                return {key: value for key, value in paced(item.items()) if key != "response"}
             case "variables", dict():
                 return list(item.values())  # their names are the client's, so they have no meaning
             case "tools", _:
@@ -196,7 +204,7 @@ class _Findings:
                 return None
             case "link", dict() | list():  # as `image_url: {url: ...}`, whatever else stands beside that
                 urls = [_members(item).get("url")] if isinstance(item, dict) else item
-                return [{"url": url} for url in urls]
+                return [{"url": url} for url in paced(urls)]
             case "url" | "link", _:
                 self._attachment(item, is_url=not (isinstance(item, str) and item[:5].lower() == "data:"))
                 self.images += isinstance(item, str) and item.startswith("data:image/")
@@ -218,7 +226,7 @@ class _Findings:
 
     def _read_tools(self, listed: Any) -> list[Any]:
         rest: list[Any] = []
-        for entry in _listed(listed):
+        for entry in paced(_listed(listed)):
             if not isinstance(entry, dict):
                 self.tools.add(unknown(entry if isinstance(entry, str) else "type"))
                 continue
@@ -240,9 +248,10 @@ def _role(key: str) -> _Role | None:
 
 def _members(value: Any) -> dict[str, Any]:
     """An object by its folded keys."""
+    pause()
     if not isinstance(value, dict):
         raise Unreadable("a part of the call is not a JSON object")
-    if len(found := {folded(key): item for key, item in value.items()}) != len(value):
+    if len(found := {folded(key): item for key, item in paced(value.items())}) != len(value):
         raise Unreadable("the JSON spells one key in several ways")
     return found
 
@@ -279,5 +288,5 @@ def _choices(settings: dict[str, Any]) -> int:
     counts = [int(count) if isinstance(count, str) and re.fullmatch("[0-9]{1,9}", count) else count for count in counts]
     if not all(map(_is_count, counts)):
         raise Unreadable("the number of choices is not a whole number")
-    prompts = sum(isinstance(prompt, str | list) for prompt in _listed(settings.get("prompt")))
+    prompts = sum(isinstance(prompt, str | list) for prompt in paced(_listed(settings.get("prompt"))))
     return int(max(counts, default=1)) * max(prompts, 1)

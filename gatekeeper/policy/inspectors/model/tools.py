@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from gatekeeper.core.pacing import paced
+
 # With these the provider reaches another site, or may, as far as a request shows.
 REACHING = ("web_search", "web_fetch", "mcp", "url", "code_execution", "stored_prompt")
 CONTAINED = ("cached_search", "offline_code", "file_search", "tool_search", "image_generation", "advisor", "clock")
@@ -48,8 +50,8 @@ def kinds_of(tool: Mapping[str, Any], written: Mapping[str, Any], *, by_keys: bo
     """
     word = tool.get("type")
     by_keys = by_keys or (word is None and "name" not in tool)
-    offered = [key for key, value in tool.items() if key != "type" and value is not None]
-    found = [_KEYS.get(key, unknown(key)) for key in offered if by_keys or key in _KEYS]
+    offered = [key for key, value in paced(tool.items()) if key != "type" and value is not None]
+    found = [_KEYS.get(key, unknown(key)) for key in paced(offered) if by_keys or key in _KEYS]
     if word is not None:
         found.append(_kind(word, written) if isinstance(word, str) else unknown("type"))
     return [kind for kind in found if kind is not _OWN]
@@ -69,7 +71,7 @@ def _kind(word: str, tool: Mapping[str, Any]) -> str | None:
             return _OWN
         case "shell", {"environment": environment} if _is_just(environment, "type", "local"):
             return _OWN
-        case "shell", _ if all(folded(key) != "environment" or tool[key] is None for key in tool):
+        case "shell", _ if all(folded(key) != "environment" or tool[key] is None for key in paced(tool)):
             return _OWN
         case ("shell", {"environment": box}) | ("code_interpreter", {"container": box}) if _is_offline(box):
             return "offline_code"
@@ -84,7 +86,9 @@ def _is_offline(container: Any) -> bool:
 
 def _is_just(value: Any, key: str, wanted: object) -> bool:
     """Whether an object has a value under a key, and has no other spelling of that key."""
-    return isinstance(value, dict) and value.get(key) == wanted and list(map(folded, value)).count(folded(key)) == 1
+    return (
+        isinstance(value, dict) and value.get(key) == wanted and list(map(folded, paced(value))).count(folded(key)) == 1
+    )
 
 
 def folded(key: str) -> str:
