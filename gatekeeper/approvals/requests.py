@@ -107,6 +107,8 @@ class SandboxApprovals:
         host_rules, where = self.policy.for_host(ask.host, ask.port), (ask.host, ask.port)
         asking = {rule.name: rule for rule in host_rules.named(ask.rules) if rule.action == "ask"}
         is_shown = (ask.request.host, ask.request.port) == where if ask.request else host_rules.raw
+        if ask.login is not None or host_rules.is_postgres:  # only the broker can name a credential
+            is_shown = host_rules.is_postgres and ask.login is not None and ask.credential is not None
         if host_rules.barred or not asking.keys() >= set(ask.rules) or not is_shown:
             raise Refused(host_rules.barred or refusal("no rule asks about this"))
         return [asking[name] for name in ask.rules]

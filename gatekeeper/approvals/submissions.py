@@ -13,6 +13,7 @@ from gatekeeper.ipc.messages.traffic import Ask
 from gatekeeper.policy import grants, retries, schema
 from gatekeeper.policy.approval import BodyKind, Subject
 from gatekeeper.policy.inspectors import Covered, Unreadable
+from gatekeeper.policy.logins import Login
 from gatekeeper.policy.model import Refused, Request, refusal
 from gatekeeper.policy.rules.rule import Rule
 
@@ -28,13 +29,14 @@ class Submission(NamedTuple):
     body: Covered | None = None
     kind: BodyKind = "bytes"
     as_bytes: "Submission | None" = None  # as format 1 held a multipart form, or an MCP call that no rule read
+    login: Login | None = None
 
     def may_repeat(self, subject: Subject) -> bool:
         """Whether it may have the same method, URL and body as an approval's request."""
         if (subject.method, subject.url) != ((self.request.method, self.request.url) if self.request else (None, None)):
             return False
         if self.body is None:
-            return True
+            return self.login == subject.login
         # The digest that is kept of a multipart form covers its boundary, so two such forms are compared by size.
         labels = (value.encode("latin-1") for name, value in subject.headers if name.lower() == "content-type")
         if any(map(_FORM.fullmatch, labels)) and subject.body_bytes == len(self.body.content):
@@ -44,6 +46,8 @@ class Submission(NamedTuple):
     def added_to(self, subject: Subject) -> Subject:
         """The subject, with the fields that describe this request."""
         request, body = self.request, self.body
+        if self.login is not None:
+            return replace(subject, database=self.login.database, role=self.login.user)
         if request is None or body is None:
             return subject
         subject = replace(subject, repository=body.repository)
@@ -66,6 +70,8 @@ class Submission(NamedTuple):
 async def read_submission(ask: Ask, rules: list[Rule], settings: schema.Approvals) -> Submission:
     """Receives the body, and works out the fingerprint from the bytes that will be stored. Raises Refused."""
     request, kind, ignored = ask.request, ask.body_kind, settings.ignore_headers
+    if ask.login is not None:
+        return Submission(grants.login_fingerprint(ask.host, ask.port, ask.login), None, login=ask.login)
     if request is None:
         return Submission(grants.connection_fingerprint(ask.host, ask.port), None)
     if ask.standing_only:

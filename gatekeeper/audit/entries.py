@@ -45,6 +45,8 @@ class VerdictRecord(Struct, omit_defaults=True, gc=False):
     repository: str | None = None
     service: str | None = None
     package: dict[str, str] | None = None
+    database: str | None = None
+    role: str | None = None
     would: str | None = None
     severity: Severity | None = None
     about: str | None = None
@@ -66,3 +68,4 @@ class OutcomeRecord(Struct, omit_defaults=True, gc=False):
     bytes_received: int
     status: int | None = None
     error: str | None = None
+    seconds: float | None = None

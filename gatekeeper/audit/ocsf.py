@@ -46,6 +46,7 @@ _OBSERVED = {"action_id": 3, "action": "Observed", "disposition_id": 15, "dispos
 _APPROVED = _ALLOWED | {"disposition_id": 8, "disposition": "Approved"}
 _SUCCESS, _FAILURE = {"status_id": 1, "status": "Success"}, {"status_id": 2, "status": "Failure"}
 _PROTOCOLS = {"tls": "tcp", "tcp": "tcp", "connect": "tcp", "publish": "tcp", "udp": "udp", "icmp": "icmp"}
+_PROTOCOLS |= {"postgres": "tcp"}
 _ACTS: dict[str, _Activity] = {"start": (1, "Launch"), "exec": (1, "Launch"), "end": (2, "Terminate")}
 # The fields that every event has a place for. The others are also under `unmapped`.
 _MAPPED = {"format", "id", "time", "node", "kind", "seq", "mac", "severity", "reason", "policy", "user", "count"}
@@ -145,6 +146,11 @@ def _crossing(record: Fields) -> tuple[_Class, _Activity, Fields]:
         near, far = _endpoint("", None, record.get("address")), near | _present({"port": record["port"]})
     direction = {"direction_id": 1 if is_inbound else 2, "protocol_name": _PROTOCOLS.get(kind)}
     fields |= {"src_endpoint": near, "dst_endpoint": far, "connection_info": _present(direction)}
+    if kind == "postgres":
+        fields |= {
+            "app_name": "PostgreSQL",
+            "duration": round(record["seconds"] * 1000) if "seconds" in record else None,
+        }
     if is_outcome:
         sent, received = record["bytes_sent"], record["bytes_received"]
         out, back = (received, sent) if is_inbound else (sent, received)

@@ -41,6 +41,7 @@ class Attempt(Struct, gc=False):
     bytes_received: int = 0
     error: str | None = None
     record: str | None = None  # the id of its first line, once that is written
+    seconds: float | None = None  # how long a connection to PostgreSQL lasted
 
 
 def recorded_path(target: str) -> str:
@@ -137,6 +138,7 @@ class Recorder:
             attempt.bytes_received,
             attempt.status,
             attempt.error,
+            attempt.seconds,
         )
         self._queue(record)
 

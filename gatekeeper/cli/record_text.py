@@ -11,7 +11,7 @@ from gatekeeper.policy.names import join_authority
 
 _SHOWN_REFUSALS = 20
 _SHOWN_PATHS = 5
-_NOTED = ("credential", "approval", "severity", "count", "sudo_user")
+_NOTED = ("database", "role", "credential", "approval", "severity", "count", "sudo_user")
 
 
 def summary_lines(summary: dict[str, Any]) -> Iterator[str]:
@@ -80,7 +80,7 @@ def describe(record: dict[str, Any]) -> str:
     where = join_authority(str(field("host")), None if field("kind") == "dns" else field("port"))
     if "bytes_sent" in record:
         sizes = f"{field('bytes_sent')} bytes out, {field('bytes_received')} in"
-        outcome = field("status"), sizes, field("error")
+        outcome = field("status"), sizes, "seconds" in record and f"{field('seconds')} s", field("error")
         return f"{start} done  {field('kind')!s:<4} {where}: {', '.join(str(part) for part in outcome if part)}"
     what = f"{field('method')} {where}{field('path')}" if "method" in record else where
     notes = [f"{name}={record[name]}" for name in _NOTED if name in record]

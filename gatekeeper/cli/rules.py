@@ -116,7 +116,9 @@ def test(
 
 @rules.command()
 @options.config(required=True)
-@click.argument("words", metavar="METHOD URL | connect HOST:PORT | resolve NAME", nargs=-1, required=True)
+@click.argument(
+    "words", metavar="METHOD URL | connect HOST:PORT | connect POSTGRES-URL | resolve NAME", nargs=-1, required=True
+)
 @click.option("-H", "--header", "headers", metavar="'NAME: VALUE'", multiple=True, help="A request header.")
 @click.option("--body", metavar="TEXT|@FILE", help="The request's body.")
 @click.option("--graphql", metavar="DOCUMENT", help="Send a GraphQL document.")

@@ -8,6 +8,7 @@ from gatekeeper.config.credential_checks import check_credentials
 from gatekeeper.config.export_checks import check_export
 from gatekeeper.config.hub_checks import check_hub
 from gatekeeper.config.package_checks import check_packages
+from gatekeeper.config.postgres_checks import check_postgres_credentials, check_postgres_rule
 from gatekeeper.config.problems import Findings, hint
 from gatekeeper.core import limits
 from gatekeeper.policy import ports, schema
@@ -30,6 +31,7 @@ def check(config: schema.Config) -> Findings:
         for key, cause in found:
             yield ("rules", index, key), cause
     yield from check_credentials(config)
+    yield from check_postgres_credentials(config)
     yield from check_packages(rules)
     yield from check_chat(config)
     yield from check_hub(config)
@@ -88,6 +90,7 @@ def _check_rule(rule: Rule, config: schema.Config) -> Iterator[tuple[str, str]]:
         ):
             if getattr(spec, key):
                 yield key, "has no effect on a rule with `action: deny`"
+    yield from check_postgres_rule(rule, config)
     if spec.protocol == "tcp":
         if rule.raw and spec.ports is None:
             yield "protocol", "a raw TCP rule needs `ports`"
@@ -98,7 +101,7 @@ def _check_rule(rule: Rule, config: schema.Config) -> Iterator[tuple[str, str]]:
             yield "budget", "a raw TCP rule sees no request, so `tokens` and `usd` cannot apply"
         if rule.looks_at_request and not (spec.methods or spec.paths or spec.git):
             yield "when", "a raw TCP rule sees no request; its `when` can read only `sandbox` and `now`"
-    elif spec.tls == "passthrough":
+    elif spec.protocol == "http" and spec.tls == "passthrough":
         yield from _check_passthrough(rule)
     if spec.budget is not None and not (spec.budget.requests or spec.budget.bytes or rule.counts_models):
         yield "budget", "give `requests`, `bytes`, `tokens` or `usd`"
@@ -149,9 +152,10 @@ def _check_raw_overlaps(rules: list[Rule]) -> Findings:
         rule, other = rules[raw_index], rules[other_index]
         shared = ports.shared(rule.ports or (), other.ports or ports.EVERY)
         if shared and _scopes_overlap(rule.spec, other.spec):
+            seen = "logins" if other.spec.protocol == "postgres" else "requests"
             yield (
                 ("rules", raw_index, "protocol"),
-                f"raw TCP on port {shared[0]} would bypass rule '{other.name}', which needs to see requests "
+                f"raw TCP on port {shared[0]} would bypass rule '{other.name}', which needs to see {seen} "
                 "to the same host; give the two rules different `ports` or `hosts`",
             )
 

@@ -12,6 +12,7 @@ _KEYS = {
     "header": (("header",), ("prefix",)),
     "substitute": ((), ("header", "prefix", "headers")),
     "basic": ((), ("username",)),
+    "postgres": (("username",), ()),
     "query": (("parameter",), ()),
     "path": (("paths",), ()),
     "oauth2": (("token_url", "client_id"), ("client_auth", "scopes", "token_parameters")),
@@ -41,7 +42,7 @@ def _check_type(credential: schema.Credential) -> Iterator[tuple[str, str]]:
             yield "type", f"`type: {credential.type}` needs `{key}`"
     if credential.type == "substitute" and credential.prefix is not None and credential.header is None:
         yield "prefix", "needs `header`"
-    if ":" in (credential.username or ""):
+    if credential.type == "basic" and ":" in (credential.username or ""):
         yield "username", "a user name for basic authentication cannot contain ':'"
     for key in credential.token_parameters.keys() & {"grant_type", "client_id", "client_secret", "scope"}:
         yield "token_parameters", f"'{key}' is set by gatekeeper"

@@ -55,6 +55,7 @@ class Assembly:
         self._uses = Counter[str]()
         main = self._add(path, (), root)
         parts = {name: tuple(part) if name in _LISTS else part for name, part in self._parts.items()}
+        parts["rules"] = tuple(_with_role(rule, self._parts["credentials"]) for rule in parts["rules"])
         self.config = replace(main, **parts, presets=(), include=tuple(self._inputs))
 
     def located(self, key: KeyPath, cause: str) -> Located:
@@ -125,6 +126,11 @@ class Assembly:
                 if file.is_symlink():
                     self._inputs[str(real)] = None
                 self._add(file, within)
+
+
+def _with_role(rule: schema.Rule, credentials: dict[str, schema.Credential]) -> schema.Rule:
+    credential = credentials.get(rule.credential or "")
+    return replace(rule, role=credential.username) if credential and rule.protocol == "postgres" else rule
 
 
 def _is_configuration(path: Path) -> bool:

@@ -32,6 +32,12 @@ SEND_ATTEMPTS = 10  # for such a request
 DNS_QUERY_BYTES = 4 * KIB
 GRPC_MESSAGE_BYTES = 4 * MIB  # a compressed one that is scrubbed; what a gRPC client accepts by default
 
+# PostgreSQL.
+POSTGRES_STARTUP_BYTES = 10_000  # the server's own limit
+POSTGRES_NAME_BYTES = 63  # the server cuts a longer name of a role or a database
+POSTGRES_LOGIN_BYTES = 64 * KIB  # of a server's message during a login, and of all that follow the authentication
+SCRAM_ITERATIONS = 100_000  # they hold up the broker; PostgreSQL's default is 4,096
+
 # A body that a rule reads. These bound the time and the memory that parsing takes.
 JSON_VALUES = 200_000
 JSON_DEPTH = 64

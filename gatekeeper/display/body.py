@@ -80,6 +80,8 @@ def view_of(subject: Subject, body: bytes | None, mask: Mask | None = None, most
 
 def unseen_traffic(subject: Subject) -> str | None:
     """A sentence for an approval that covers a whole connection."""
+    if subject.login is not None:
+        return "One connection, with any SQL that the role may run."
     if subject.url is None:
         return "One connection, whatever it carries."
     return "One WebSocket connection, whatever it carries." if subject.upgrade else None

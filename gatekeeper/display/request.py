@@ -19,6 +19,8 @@ _ROUTINE_CHARACTERS = 200  # a longer value is no routine, whatever its name
 
 
 def verb_of(subject: Subject) -> str:
+    if subject.login is not None:
+        return "PostgreSQL login"
     return "git push" if subject.body_kind == "push" else subject.method or "TCP connection"
 
 
@@ -32,6 +34,12 @@ def target_of(url: str, mask: Mask | None = None) -> str:
     """The path and query, in ASCII: here a letter that only looks like another matters."""
     target = "/" + "".join(url.split("/", 3)[3:])
     return (mask or NoMask()).target(target).encode("ascii", "backslashreplace").decode()
+
+
+def login_of(subject: Subject) -> list[str]:
+    """A line each for the role and the database of a login to PostgreSQL, in ASCII as a target is."""
+    named = (("role", subject.role), ("database", subject.database))
+    return [f"{key}: {name}".encode("ascii", "backslashreplace").decode() for key, name in named if name is not None]
 
 
 def query_of(url: str) -> list[str]:

@@ -10,6 +10,7 @@ _CONVENTIONAL = {
     "scheme": "url.scheme",
     "path": "url.path",
     "status": "http.response.status_code",
+    "database": "db.namespace",
     "user": "user.name",
     "rule": "security_rule.name",
     "policy": "security_rule.version",
@@ -17,11 +18,12 @@ _CONVENTIONAL = {
 }
 _OWN = (
     *("id", "seq", "kind", "sandbox", "principal", "decision", "would", "severity"),
-    *("credential", "approval", "approver", "bytes_sent", "bytes_received"),
+    *("credential", "approval", "approver", "bytes_sent", "bytes_received", "role"),
 )
 _NAMES = _CONVENTIONAL | {name: f"gatekeeper.{name}" for name in _OWN}
 _METHODS = ("CONNECT", "DELETE", "GET", "HEAD", "OPTIONS", "PATCH", "POST", "PUT", "TRACE")
 _TRANSPORTS = {"http": "tcp", "tls": "tcp", "tcp": "tcp", "connect": "tcp", "inbound": "tcp", "udp": "udp"}
+_TRANSPORTS |= {"postgres": "tcp"}
 
 
 def of_record(record: dict[str, Any]) -> Attributes:

@@ -9,6 +9,7 @@ class Roots:
     def __init__(self, pem: str) -> None:
         self._pem = pem
         self._contexts: dict[bool, ssl.SSLContext] = {}
+        self._others: dict[str, ssl.SSLContext] = {}
 
     def context(self, *, http2: bool) -> ssl.SSLContext:
         if http2 not in self._contexts:
@@ -16,6 +17,13 @@ class Roots:
             context.set_alpn_protocols(["h2", "http/1.1"] if http2 else ["http/1.1"])
             self._contexts[http2] = context
         return self._contexts[http2]
+
+    def context_for(self, protocol: str) -> ssl.SSLContext:
+        """The context for a protocol other than HTTP, by its name in ALPN."""
+        if protocol not in self._others:
+            self._others[protocol] = self.new_context()
+            self._others[protocol].set_alpn_protocols([protocol])
+        return self._others[protocol]
 
     def new_context(self) -> ssl.SSLContext:
         """A context of the caller's own, which names no protocol."""

@@ -28,6 +28,11 @@ class Tls:
     def protocol(self) -> str | None:
         return self._session.selected_alpn_protocol()
 
+    @property
+    def session(self) -> ssl.SSLObject:
+        """For binding an authentication to this connection."""
+        return self._session
+
     def shake_hands(self, received: bytes) -> bool:
         """Advance the handshake. If that gives True, send `last_flight`; if not, or if it raises, send `output`."""
         self._incoming.write(received)

@@ -8,7 +8,16 @@ from typing import NamedTuple
 from gatekeeper.core.limits import KIB
 from gatekeeper.display.body import View, unseen_traffic, view_of
 from gatekeeper.display.masking import Mask
-from gatekeeper.display.request import destination_of, headers_of, is_routine, listed, on_behalf_of, target_of, verb_of
+from gatekeeper.display.request import (
+    destination_of,
+    headers_of,
+    is_routine,
+    listed,
+    login_of,
+    on_behalf_of,
+    target_of,
+    verb_of,
+)
 from gatekeeper.display.status import clock, status_of
 from gatekeeper.notify.defusing import defused, excerpt, in_pieces, shortened, unmarked
 from gatekeeper.policy.approval import Approval, Subject
@@ -122,7 +131,7 @@ def _summary(subject: Subject, view: View) -> str | None:
 def _head(subject: Subject, mask: Mask) -> list[str]:
     """The target and the headers. The headers that most clients send come last."""
     if subject.url is None:
-        return []
+        return login_of(subject)
     headers = sorted(headers_of(subject, mask), key=lambda header: is_routine(*header))
     lines = (f"{name}: {value}" for name, value in headers)
     return [target_of(subject.url, mask), *(line for line in lines if not _SAYS_NOTHING.fullmatch(line.lower()))]

@@ -136,7 +136,7 @@ class ActiveCrossings:
         if crossing.task is None or crossing.ruling is None:
             return None
         judged = crossing.host_rules, crossing.ruling, crossing.content, crossing.address
-        return objection(self._policy, *judged, time.time(), cause)
+        return objection(self._policy, *judged, time.time(), cause, crossing.login)
 
     def _expire(self, crossing: Crossing, verdict: Verdict, error: str) -> None:
         """End a crossing by the clock. One that had been let through has broken no rule, so it is no violation."""

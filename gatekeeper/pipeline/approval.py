@@ -53,6 +53,8 @@ class ApprovalClient:
         ask = Ask(self._sandbox, crossing.host, crossing.host_rules.port, crossing.verdict.rules)
         if isinstance(crossing, RequestCrossing):
             return await self._ask_for_request(ask, crossing, check_ready)
+        if crossing.login is not None:
+            ask = replace(ask, credential=crossing.verdict.credential, login=crossing.login)
         return _outcome(await self._ask_and_hold(ask, memoryview(b""), crossing, check_ready), crossing)
 
     async def _ask_for_request(self, ask: Ask, crossing: RequestCrossing, check_ready: ReadyCheck) -> Verdict:
@@ -166,6 +168,7 @@ def _outcome(answer: Answer, crossing: Crossing) -> Verdict:
     if answer.state == "denied":
         reason = f"denied by {crossing.approver}" + (f": {answer.reason}" if answer.reason else "")
         raise Refused(Verdict("deny", reason, (answer.rule,), severity="high", next="Do not retry."))
-    advice = f"Wait for a person to approve {crossing.approval}, then send exactly the same again, once."
+    again = "connect again" if crossing.login else "send exactly the same again"
+    advice = f"Wait for a person to approve {crossing.approval}, then {again}, once."
     reason = f"needs approval under rule '{answer.rule}'"
     raise Refused(Verdict("ask", reason, (answer.rule,), verdict.credential, next=advice))

@@ -25,13 +25,13 @@ class DialClient:
         self._control = control
         self._abandoned: set[asyncio.Task[Dialled]] = set()
 
-    async def dial(self, crossing: Crossing, *, forwarded: bool = False) -> Dialled:
+    async def dial(self, crossing: Crossing, *, forwarded: bool = False, cancels_at: str | None = None) -> Dialled:
         """Connect to the crossing's destination, or raise Refused."""
         if len(self._abandoned) >= limits.ABANDONED_DIALS:
             reason = f"the sandbox has cancelled {limits.ABANDONED_DIALS} requests that are still connecting"
             raise Refused(refusal(reason, "Wait a few seconds."))
         rules = crossing.host_rules
-        dial = Dial(crossing.policy.sandbox.id, rules.host, rules.port, crossing.verdict.rules, forwarded)
+        dial = Dial(crossing.policy.sandbox.id, rules.host, rules.port, crossing.verdict.rules, forwarded, cancels_at)
         crossing.dialling = answer = asyncio.create_task(self._control.call(dial, Dialled, limits.DIAL_SECONDS))
         await wait_urgently(answer)  # the server has seen a connection, so its record must not wait
         crossing.address = answer.result().address

@@ -12,6 +12,7 @@ from gatekeeper.ipc.messages.traffic import Dialled
 from gatekeeper.policy.content import Content
 from gatekeeper.policy.host_rules import HostRules
 from gatekeeper.policy.inspectors import BodyNeeded
+from gatekeeper.policy.logins import Login
 from gatekeeper.policy.model import Verdict, refusal
 from gatekeeper.policy.sandbox_policy import SandboxPolicy
 
@@ -56,6 +57,11 @@ class Crossing(Attempt, kw_only=True, eq=False, gc=True):
     @property
     def content(self) -> Content | None:
         """The request as the rules saw it. A tunnel has none."""
+        return None
+
+    @property
+    def login(self) -> Login | None:
+        """The database and the role of a session with PostgreSQL."""
         return None
 
     @property

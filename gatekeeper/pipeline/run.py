@@ -23,6 +23,7 @@ from gatekeeper.pipeline.crossing import Abandoned, Crossing
 from gatekeeper.pipeline.filters.registry import response_filters
 from gatekeeper.pipeline.finish import Finisher
 from gatekeeper.pipeline.marking import MarkClient, outdated_approval
+from gatekeeper.pipeline.postgres import PostgresCrossing
 from gatekeeper.pipeline.request import RequestCrossing
 from gatekeeper.pipeline.spending import ModelCalls
 from gatekeeper.pipeline.upload import Upload
@@ -33,12 +34,12 @@ from gatekeeper.policy.names import INTERNAL_NAME
 from gatekeeper.policy.sandbox_policy import SandboxPolicy
 
 
-class Handler(Protocol):
-    """Something that answers certain requests in place of the rest of the pipeline."""
+class Handler[C: Crossing](Protocol):
+    """Something that answers certain crossings in place of the rest of the pipeline."""
 
-    def takes(self, crossing: Crossing) -> TypeGuard[RequestCrossing]: ...
+    def takes(self, crossing: Crossing) -> TypeGuard[C]: ...
 
-    async def serve(self, crossing: RequestCrossing) -> None: ...
+    async def serve(self, crossing: C) -> None: ...
 
 
 class Authentication(Protocol):
@@ -54,13 +55,14 @@ class Authentication(Protocol):
 class Pipeline:
     """One sandbox's pipeline in one process.
 
-    The proxy gives it `internal_pages`, `packages` and `broker`. The broker gives it `authentication_for`, and runs it
-    from the top on what the proxy hands over.
+    The proxy gives it `internal_pages`, `packages`, `broker` and `postgres_broker`. The broker gives it
+    `authentication_for`, and runs it from the top on what the proxy hands over.
     """
 
-    internal_pages: Handler | None = None
-    packages: Handler | None = None  # it refuses a request or lets it go on, and does not answer it
-    broker: Handler | None = None
+    internal_pages: Handler[RequestCrossing] | None = None
+    packages: Handler[RequestCrossing] | None = None  # it refuses a request or lets it go on, and does not answer it
+    broker: Handler[RequestCrossing] | None = None
+    postgres_broker: Handler[PostgresCrossing] | None = None
     authentication_for: Callable[[RequestCrossing], Awaitable[Authentication]] | None = None
 
     def __init__(self, policy: SandboxPolicy, recorder: Recorder, control: Peer, roots: Roots) -> None:
@@ -93,6 +95,8 @@ class Pipeline:
             if self.broker and self.broker.takes(crossing):
                 crossing.forget_parsed()
                 return await self.broker.serve(crossing)
+            if self.postgres_broker and self.postgres_broker.takes(crossing):
+                return await self.postgres_broker.serve(crossing)
 
             authentication = await self._choose_credential(crossing)
             if crossing.verdict.decision != "allow":
@@ -218,7 +222,7 @@ class Pipeline:
     async def _choose_credential(self, crossing: Crossing) -> Authentication | None:
         """Take the sandbox's own keys out of a request, and find what the broker puts in."""
         if not isinstance(crossing, RequestCrossing):
-            return None
+            return crossing if isinstance(crossing, PostgresCrossing) else None
         crossing.remove_own_keys()
         return await self.authentication_for(crossing) if self.authentication_for else None
 

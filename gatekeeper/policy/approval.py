@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta
 
 from gatekeeper.core.errors import GatekeeperError
+from gatekeeper.policy.logins import Login
 from gatekeeper.policy.model import Identity, Pod
 from gatekeeper.policy.names import join_authority
 
@@ -106,6 +107,12 @@ class Subject(msgspec.Struct, frozen=True):
     upgrade: str | None = None  # the protocol that the connection then switches to
     pod: Pod | None = None
     marks: tuple[str, ...] = ()  # the sandbox's, when it asked
+    database: str | None = None  # of a login to PostgreSQL
+    role: str | None = None
+
+    @property
+    def login(self) -> Login | None:
+        return None if self.database is None or self.role is None else Login(self.database, self.role)
 
     @property
     def is_partial(self) -> bool:
@@ -114,6 +121,8 @@ class Subject(msgspec.Struct, frozen=True):
 
     @property
     def request_line(self) -> str:
+        if self.login is not None:
+            return f"one PostgreSQL connection to {join_authority(self.host, self.port)}, as {self.login}"
         if self.method is None:
             return f"one TCP connection to {join_authority(self.host, self.port)}"
         return f"{self.method} {self.url}"

@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 import msgspec
 
 from gatekeeper.policy import schema
+from gatekeeper.policy.logins import Login
 from gatekeeper.policy.model import Request
 
 HEADER = b"gatekeeper-grant"
@@ -41,6 +42,10 @@ def request_fingerprint(request: Request, body_digest: str, ignored_headers: Col
 
 def connection_fingerprint(host: str, port: int) -> str:
     return _digest(["tcp", host, port])
+
+
+def login_fingerprint(host: str, port: int, login: Login) -> str:
+    return _digest(["postgres", host, port, login.database, login.user])
 
 
 def rule_digest(rule: schema.Rule) -> str:

@@ -12,6 +12,7 @@ from gatekeeper.policy.content import Content
 from gatekeeper.policy.credentials.binding import Binding
 from gatekeeper.policy.inspectors import Unreadable
 from gatekeeper.policy.inspectors.model.routes import carries_calls
+from gatekeeper.policy.logins import Login
 from gatekeeper.policy.model import DEFAULT_RULE, Identity, Refused, Request, Verdict, refusal
 from gatekeeper.policy.names import join_authority
 from gatekeeper.policy.readings import method_readings
@@ -23,6 +24,7 @@ from gatekeeper.policy.spending.checks import uncountable
 
 _FEW_RULES = 16
 ECHOING_METHODS = frozenset({"TRACE", "TRACK"})
+ONLY_POSTGRES = refusal("the rules for this host and port take only PostgreSQL")
 
 
 class HostRules:
@@ -34,7 +36,8 @@ class HostRules:
     have barred the host.
 
     `needs_requests` says that a rule must see each request, which rules out any tunnel. `terminated` says that
-    TLS is opened, at least while the `when` of every raw or passthrough rule is false.
+    TLS is opened, at least while the `when` of every raw or passthrough rule is false. `is_postgres` says that
+    the port takes logins to PostgreSQL, and nothing else.
     """
 
     def __init__(
@@ -61,6 +64,7 @@ class HostRules:
         self.binding = binding
         written = sorted(rules, key=lambda rule: rule.name)
         self.rules = [*written, catch_all] if catch_all else written
+        self.is_postgres = any(rule.is_postgres for rule in rules)
         self.needs_requests = any(rule.terminates for rule in rules)
         self.raw = not self.needs_requests and any(rule.raw for rule in self.rules)
         self._passing = [] if self.needs_requests else [rule for rule in written if rule.passes_through]
@@ -111,6 +115,8 @@ class HostRules:
         """The verdict on a tunnel."""
         if self.barred:
             return self.barred
+        if self.is_postgres:
+            return ONLY_POSTGRES
         if self.needs_requests:
             return refusal("the rules for this host need to see each request, so it cannot be tunnelled")
         is_raw = self.is_raw(now)
@@ -124,6 +130,25 @@ class HostRules:
             verdict = self._marker.of_connection(verdict, now)
         return verdict if is_raw or verdict.decision != "allow" else self._naming_passthrough(verdict)
 
+    def judge_login(self, login: Login, now: float) -> Verdict:
+        """The verdict on a login to PostgreSQL. Observing lifts no refusal, since none works without a credential."""
+        if self.barred or not self.is_postgres:
+            return self.barred or self.without_postgres()
+        verdict = self.matcher.login(login, now)
+        if verdict.rule == DEFAULT_RULE:
+            roles = sorted({rule.spec.role for rule in self.rules if rule.spec.role})
+            advice = verdict.next if login.user in roles else f"Connect as {' or '.join(roles[:8])}."
+            return replace(verdict, reason=f"{verdict.reason} {login}", next=advice)
+        verdict = self.counted(verdict, None)
+        if verdict.decision != "deny" and (refused := self.binding.refusal(verdict.credential or "")):
+            return replace(refused, rules=verdict.rules)
+        return verdict if self._marker is None else self._marker.of_login(verdict, login, now)
+
+    def without_postgres(self) -> Verdict:
+        """The refusal of a PostgreSQL client on a port that is open for something else."""
+        reason = f"no rule for {join_authority(self.host, self.port)} takes PostgreSQL"
+        return refusal(reason, "Give the rule `protocol: postgres` and a credential, or `protocol: tcp`.")
+
     def _naming_passthrough(self, verdict: Verdict) -> Verdict:
         """The verdict with a passthrough rule first, since the record names the first."""
         names = sorted(verdict.rules, key=lambda name: self._named[name] not in self._passing)
@@ -136,6 +161,8 @@ class HostRules:
             return stray
         if self.barred:
             return self.barred
+        if self.is_postgres:
+            return ONLY_POSTGRES
         verdict = self.matcher.request(content, now)
         if content.is_inspected and verdict.rule == DEFAULT_RULE and (advice := content.advice()):
             verdict = replace(verdict, next=advice)

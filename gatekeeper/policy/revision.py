@@ -5,6 +5,7 @@ from ipaddress import ip_address
 from gatekeeper.policy.content import Content
 from gatekeeper.policy.host_rules import HostRules
 from gatekeeper.policy.inspectors import BodyNeeded
+from gatekeeper.policy.logins import Login
 from gatekeeper.policy.model import Verdict, refusal
 from gatekeeper.policy.rules.rule import Rule
 from gatekeeper.policy.sandbox_policy import SandboxPolicy
@@ -18,14 +19,19 @@ def objection(
     address: str | None,
     now: float,
     cause: str,
+    login: Login | None = None,
 ) -> Verdict | None:
     """Why a crossing must end now, if it must.
 
-    `verdict` is what `before` said; `content` is None for a tunnel. `cause` says what has changed.
+    `verdict` is what `before` said; `content` is None for a tunnel, and for a connection to PostgreSQL, which has a
+    `login`. `cause` says what has changed.
     """
     host_rules = policy.for_host(before.host, before.port)
     try:
-        new = host_rules.judge_connection(now) if content is None else host_rules.judge_request(content.afresh(), now)
+        if content is not None:
+            new = host_rules.judge_request(content.afresh(), now)
+        else:
+            new = host_rules.judge_connection(now) if login is None else host_rules.judge_login(login, now)
     except BodyNeeded:
         return _changed(cause, "a rule now needs its body")
     if new.decision == "deny":

@@ -23,7 +23,14 @@ from gatekeeper.policy.names import LOCALHOST, is_address, is_canonical, is_meta
 from gatekeeper.policy.patterns.hosts import HostIndex, pattern_network
 from gatekeeper.policy.rules import marking
 from gatekeeper.policy.rules.combining import denied_by
-from gatekeeper.policy.rules.rule import WEB_PORTS, Rule, in_scope, rules_for_address, rules_for_port
+from gatekeeper.policy.rules.rule import (
+    WEB_PORTS,
+    Rule,
+    in_scope,
+    rules_for_address,
+    rules_for_port,
+    rules_for_protocol,
+)
 from gatekeeper.policy.schema import Dns
 from gatekeeper.policy.search_list import NO_SEARCH, SearchList
 
@@ -294,6 +301,7 @@ class SandboxPolicy:
             rules = rules_for_address(
                 rules, (rule for rule in in_force if rule not in listed), self.sandbox, host, port
             )
+        rules = rules_for_protocol(rules, port)
         barred, unlisted = self._bar_host(host, self._as_marked(host, found)), None
         if barred is None or barred.rule == DEFAULT_RULE:
             if denies := [rule for rule in rules if _bars(rule)]:

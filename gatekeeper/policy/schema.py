@@ -9,9 +9,10 @@ import hashlib
 from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, field
+from msgspec.structs import force_setattr
 
 from gatekeeper.core import limits
-from gatekeeper.policy import marks, rule_values, values
+from gatekeeper.policy import logins, marks, rule_values, values
 from gatekeeper.policy.addresses import DEFAULT_POOL
 from gatekeeper.policy.export_schema import Export
 from gatekeeper.policy.model import Decision, Severity
@@ -37,11 +38,12 @@ LocalSource = Annotated[str, values.local_source]
 Approvers = Annotated[tuple[Name, ...], Meta(min_length=1)]
 Mode = Literal["enforce", "observe"]
 CredentialType = Literal[
-    "bearer", "header", "basic", "query", "path", "substitute", "oauth2", "github_app", "aws_sigv4"
+    "bearer", "header", "basic", "query", "path", "substitute", "oauth2", "github_app", "aws_sigv4", "postgres"
 ]
 Labels = dict[Name, Text]
 Marks = tuple[Annotated[str, marks.name], ...]
 Users = Annotated[tuple[Annotated[str, values.user], ...], Meta(min_length=1)]
+_HTTPS = (443,)
 _Size = Annotated[int, values.size, Meta(ge=limits.KIB, le=2**60)]
 _Times = Annotated[int, Meta(ge=1, le=2**31)]
 _BodySize = Annotated[int, values.size, Meta(le=limits.SPOOLED_BYTES)]
@@ -274,7 +276,7 @@ class Credential(Section, frozen=True):
 
     source: Annotated[str, values.source] = field(name="from")  #: Where the secret is kept
     hosts: Hosts  #: It goes nowhere else, whatever a rule says
-    ports: Ports = (443,)  #: Nor to any other port
+    ports: Ports = _HTTPS  #: Nor to any other port. For `postgres` the default is 5432.
     #: How it is sent
     type: CredentialType = "bearer"
     cache: Duration | None = None  #: How long a result of `exec:` or `vault:` is used; by default `5m`
@@ -282,7 +284,8 @@ class Credential(Section, frozen=True):
     header: Annotated[str, values.credential_header] | None = None  #: For `header` and `substitute`: its header
     headers: tuple[Annotated[str, values.credential_header], ...] = ()  #: For `substitute`: more headers
     prefix: Text | None = None  #: What goes before the secret in that header
-    username: Text | None = None  #: For `basic`. Without it, the secret is `user:password`, or a user alone.
+    #: For `postgres`, the role. For `basic`, the user; without it, the secret is `user:password`, or a user alone.
+    username: Text | None = None
     parameter: Annotated[str, values.parameter] | None = None  #: For `query`: its parameter
     paths: tuple[Annotated[str, key_path], ...] = ()  #: For `path`: how they start, as in `/bot<key>`
     token_url: Url | None = None  #: For `oauth2`: the token endpoint
@@ -307,6 +310,10 @@ class Credential(Section, frozen=True):
     strip_parameters: tuple[Annotated[str, values.parameter], ...] = ()  #: More query parameters to remove
     labels: Labels = field(default_factory=dict)  #: Only sandboxes with these get it, or its placeholder
     users: Users | None = None  #: Likewise, by who launched them
+
+    def __post_init__(self) -> None:
+        if self.type == "postgres" and self.ports is _HTTPS:
+            force_setattr(self, "ports", logins.PORTS)
 
     @property
     def token_endpoint(self) -> str | None:
@@ -369,7 +376,8 @@ class Rule(Section, frozen=True):
     name: Name  #: Unique, and not `default`. Shown in records and refusals.
     hosts: Hosts  #: Where the rule applies
     ports: Ports | None = None  #: By default 80 and 443, but more for an ask or a deny. Only a deny covers 53.
-    protocol: Literal["http", "tcp"] = "http"  #: `http` takes HTTP and TLS; `tcp` is raw TCP
+    #: `http` takes HTTP and TLS; `tcp` is raw TCP; `postgres` logs in for the client, by default on port 5432
+    protocol: Literal["http", "tcp", "postgres"] = "http"
     methods: Methods | None = None  #: Only these HTTP methods
     #: Only these paths
     paths: Annotated[tuple[Annotated[str, rule_values.path_glob], ...], Meta(min_length=1)] | None = None
@@ -402,8 +410,9 @@ class Rule(Section, frozen=True):
     secrets: tuple[tuple[str, int | str, str], ...] = ()  # from --secret: a host pattern, ports, and their credential
     no_secret: str | None = None  # from a preset: why --secret must not give the rule a credential
     token_hosts: tuple[str, ...] = ()  # from a preset: the token service of this rule's registry
+    role: str | None = None  # from its credential for PostgreSQL: the only one whose logins it matches
 
-    INTERNAL = frozenset({"secrets", "no_secret", "token_hosts"})
+    INTERNAL = frozenset({"secrets", "no_secret", "token_hosts", "role"})
 
 
 class Preset(Section, frozen=True):

@@ -33,6 +33,8 @@ CASES = [
     ("http", DONE | {"error": "reset"}, 400104),
     ("tls", ALLOW, 400101),
     ("tcp", DONE, 400102),
+    ("postgres", ALLOW | {"database": "app", "role": "reader", "credential": "reader"}, 400101),
+    ("postgres", DONE | {"seconds": 1.5}, 400102),
     ("tcp", DENY | {"host": "192.0.2.1", "severity": "critical", "count": 4}, 400105),
     *((kind, DENY, 400105) for kind in ("connect", "udp", "icmp", "ip")),
     *(("dns", DENY | {"host": name}, 400301) for name in ("b.test", "", "_a.\\032!.test")),

@@ -27,12 +27,25 @@ from gatekeeper.daemon.worker import run_worker
 from gatekeeper.http.replies import json_response
 from gatekeeper.ipc.messages.commands import Decide, Decided
 from gatekeeper.ipc.messages.supervisor import OpenSecret, SecretFile
-from gatekeeper.ipc.messages.traffic import AddMarks, Answer, Ask, Dial, Dialled, DialService, IssueLeaf, Leaf, OpenLane
+from gatekeeper.ipc.messages.traffic import (
+    AddMarks,
+    Answer,
+    Ask,
+    Dial,
+    Dialled,
+    DialService,
+    IssueLeaf,
+    Leaf,
+    OpenLane,
+    OpenPostgres,
+)
 from gatekeeper.ipc.wire import Done
 from gatekeeper.linux.files import socket_pair
 from gatekeeper.net.stream import Stream
 from gatekeeper.policy.approval import Decision
+from gatekeeper.policy.logins import Login
 from gatekeeper.policy.model import Request
+from tests.lab import postgres
 from tests.lab.other_proxy import serve_with_proxy
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
@@ -117,6 +130,23 @@ class Attempts:
         await stream.reader.wait()
         stream.close()
         return int(stream.reader.take().split()[1])
+
+    async def log_in(self, host, port, parameters):
+        """What the broker says to a start-up packet that was never judged here."""
+        near, far = socket_pair(socket.SOCK_STREAM)
+        await self.broker.call(OpenPostgres(self.sandbox, host, port, far), Done)
+        stream = await Stream.over(near.into_socket(), UpstreamFailed)
+        stream.writer.write(postgres.startup(**parameters))
+        await stream.writer.flush()
+        await stream.reader.wait()
+        stream.close()
+        return stream.reader.take().decode("latin-1")
+
+    async def dial_to_cancel(self, host, rule):
+        await self.control.call(Dial(self.sandbox, host, 5432, (rule,), cancels_at=""), Dialled)
+
+    async def ask_for_login(self, host, rule, credential):
+        await self.control.call(Ask(self.sandbox, host, 5432, (rule,), credential, login=Login("a", "a")), Answer)
 
     async def ask_with_credential(self):
         request = Request("POST", "https", "api.forge.test", 443, "/deploy", [])

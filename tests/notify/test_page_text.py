@@ -12,6 +12,7 @@ from aiohttp.test_utils import make_mocked_request
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gatekeeper.notify.card import card_of
 from gatekeeper.notify.control import ControlClient, Found
 from gatekeeper.notify.page.body import body_of, gist_of, in_parts
 from gatekeeper.notify.page.forms import BodyQuery
@@ -74,6 +75,19 @@ def test_the_approver_sees_the_sandboxs_marks():
         control.shown = approval_of(marks=marks)
         text = Contents(asyncio.run(view(make_mocked_request("GET", "/", match_info={"id": "3f9c2a71b0de"}))).text).text
         assert ("Markshr, private" in text, "Marks" in text) == (bool(marks), bool(marks))
+
+
+def test_the_approver_sees_the_role_and_the_database_of_a_login():
+    control = OneApproval()
+    control.shown = approval_of(method=None, url=None, port=5432, role="owner", database="<b>\u0430pp")
+    page = Page(WEB, "build-1", SignedIn(WEB, {}, WEB.base_url(""), None), control)
+    request = make_mocked_request("GET", "/", match_info={"id": "3f9c2a71b0de"})
+    views = [route.handler for route in page.routes() if route.method == "GET" and route.path.endswith("}")]
+    views += [route.handler for route in page.routes() if route.path == "/"]
+    texts = [Contents(asyncio.run(view(request)).text).text for view in views]
+    for text in (*texts, "\n".join(card_of(control.shown).lines(None))):
+        assert all(words in text for words in ("PostgreSQL login", "role: owner", r"b>\u0430pp")), text
+    assert len(texts) == 2
 
 
 def test_hostile_text_stays_text():

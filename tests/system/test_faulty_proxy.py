@@ -13,6 +13,7 @@ from urllib.parse import quote
 import pytest
 from cryptography import x509
 
+from tests.lab import postgres
 from tests.lab.daemon import TOKEN
 from tests.lab.sandbox import Sandbox
 
@@ -21,7 +22,11 @@ CONFIG = """
       forge: {from: file:token, hosts: [api.forge.test]}
       theirs: {from: env:FORGE_TOKEN, hosts: [team.forge.test], labels: {team: other}}
       minted: {from: file:token, hosts: [a.test], type: oauth2, client_id: a, token_url: "https://auth.other.test/"}
+      reader: {type: postgres, username: reader, from: file:token, hosts: [db.forge.test]}
+      owner: {type: postgres, username: owner, from: file:token, hosts: [db.forge.test]}
     rules:
+      - {name: db, hosts: [db.forge.test], protocol: postgres, credential: reader, when: 'postgres.database == "app"'}
+      - {name: owns, hosts: [db.forge.test], protocol: postgres, credential: owner, action: ask}
       - {name: docs, hosts: [docs.forge.test, cloud.test, intranet.test], tls: passthrough}
       - {name: reads, hosts: [api.forge.test], methods: [GET], credential: forge}
       - {name: deploys, hosts: [api.forge.test], methods: [POST], action: ask, credential: forge}
@@ -71,6 +76,19 @@ def test_it_can_neither_invent_a_mark_nor_ignore_one(gatekeeper):
     assert (proxy.can("dial", "open.other.test", "open"), proxy.attempt(*put).json) == (True, 200)
     assert proxy.can("mark", "wiki.forge.test", "private")
     assert (proxy.can("dial", "open.other.test", "open"), proxy.attempt(*put).json) == (False, 403)
+
+
+def test_it_gets_only_the_logins_that_the_rules_give(gatekeeper, world):
+    server, host = postgres.Server(world.tls, TOKEN), "db.forge.test"
+    world.tcp_server(server.serve, 5432, name=host)
+    proxy, allowed = Faulty(gatekeeper, "confined"), {"user": "reader", "database": "app"}
+    for change in ({"database": "hr"}, {"user": "owner"}, {"user": "admin"}, {"role": "owner"}):
+        assert "C42501" in proxy.attempt("log_in", host, 5432, allowed | change).json
+    assert "C42501" in proxy.attempt("log_in", "api.forge.test", 443, allowed).json
+    assert not proxy.can("dial_to_cancel", host, "owns")
+    assert not any(proxy.can("ask_for_login", host, "owns", credential) for credential in ("owner", None))
+    assert server.connections == 0
+    assert proxy.attempt("log_in", host, 5432, allowed).json.endswith("Z\0\0\0\5I")
 
 
 def stopped_by_the_kernel(proxy, world):

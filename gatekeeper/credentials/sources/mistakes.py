@@ -26,6 +26,7 @@ _ANY_SCHEME_AND_KEY = re.compile(r"[A-Za-z][A-Za-z-]{1,24} +\S{16,}$")
 _LONG_WORD = re.compile(r"\S{16}")  # a passphrase has none
 _BLANK_LETTERS = "\u2800\u3164\ufe0e\ufe0f"  # these count as printable
 _BASIC_VALUE = re.compile(r"(?i)basic +[a-z0-9+/]{8,}=*$")
+_CONNECTION = re.compile(rb"(?i)postgres(ql)?(\+\w+)?://|\w=\S* +password=|^[^:\s]+:(\d{4,5}|\*):[^:]+:[^:]+:")
 _JSON = re.compile(r'[{\[]\s*".*[}\]]$', re.DOTALL)
 _NOT_IN_A_TOKEN = (
     (re.compile(r" #"), "has a comment after the secret"),
@@ -62,6 +63,8 @@ def _in_credential(spec: schema.Credential, secret: bytes) -> str | None:
         text = secret.decode(errors="replace")
         is_header_value = _BASIC_VALUE.match(text) or _SCHEME_AND_KEY.match(text)
         return _scheme(secret) if is_header_value else _in_password(secret)
+    if spec.type == "postgres":
+        return "holds a URL or a connection string" if _CONNECTION.search(secret) else _in_password(secret)
     if spec.type == "oauth2":
         return _in_password(secret) or _scheme(secret)
     if spec.type == "path" and (secret.startswith(b"/") or b"://" in secret):

@@ -3,7 +3,7 @@
 import os
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 
@@ -15,6 +15,7 @@ from gatekeeper.credentials.issued import IssuedTokens
 from gatekeeper.credentials.keyring import Keyring
 from gatekeeper.credentials.redaction import redacted
 from gatekeeper.daemon.broker.authentication import authentication_for
+from gatekeeper.daemon.broker.postgres import PostgresSessions
 from gatekeeper.daemon.broker.services import ServiceClient
 from gatekeeper.daemon.worker import Worker, run_worker
 from gatekeeper.http.exchange import Origin
@@ -23,7 +24,7 @@ from gatekeeper.http.http2.server import Http2Server
 from gatekeeper.ipc.channel import Handlers, Peer
 from gatekeeper.ipc.messages.launch import Redacted, RedactFor
 from gatekeeper.ipc.messages.supervisor import AddSandbox, Setup
-from gatekeeper.ipc.messages.traffic import ApprovalsChanged, IssueLeaf, Leaf, OpenLane
+from gatekeeper.ipc.messages.traffic import ApprovalsChanged, IssueLeaf, Leaf, OpenLane, OpenPostgres
 from gatekeeper.ipc.wire import Done
 from gatekeeper.linux import confine, seccomp
 from gatekeeper.linux.files import Descriptor
@@ -40,18 +41,28 @@ _authority = lru_cache(maxsize=8)(Authority)
 class BrokeredSandbox:
     """One sandbox in the broker: its pipeline, and the lanes on which the proxy hands requests over."""
 
-    def __init__(self, pipeline: Pipeline, control: Peer, authority: Authority) -> None:
+    def __init__(self, pipeline: Pipeline, control: Peer, authority: Authority, postgres: PostgresSessions) -> None:
         self.pipeline = pipeline
         self.policy = pipeline.policy
         self.authority = authority
         self._control = control
+        self._postgres = postgres
         self._lanes = Tasks()
 
     def open_lane(self, sock: socket.socket, origin: Origin, *, http2: bool) -> None:
+        self._start(sock, partial(self._serve, sock, origin, http2=http2))
+
+    def open_postgres(self, sock: socket.socket, host: str, port: int) -> None:
+        self._start(sock, partial(self._postgres.serve, sock, host, port))
+
+    def _start(self, sock: socket.socket, serve: Callable[[], Coroutine[None, None, None]]) -> None:
+        if sock.family != socket.AF_UNIX or sock.type != socket.SOCK_STREAM:
+            sock.close()
+            raise GatekeeperError("a lane must be a Unix stream socket")
         if len(self._lanes) >= 2 * max(limits.CONNECTIONS, self.policy.compiled.config.limits.connections):
             sock.close()
             raise GatekeeperError("the sandbox has too many brokered requests in progress")
-        self._lanes.start(self.pipeline.quotas.cpu.run(self._serve(sock, origin, http2=http2)))
+        self._lanes.start(self.pipeline.quotas.cpu.run(serve()))
 
     def review(self) -> None:
         self.pipeline.active.review()
@@ -81,7 +92,11 @@ class Broker(Worker[BrokeredSandbox]):
     """The broker process."""
 
     def __init__(self, link: socket.socket) -> None:
-        from_proxy: Handlers = {IssueLeaf: self._issue_leaf, OpenLane: self._open_lane}
+        from_proxy: Handlers = {
+            IssueLeaf: self._issue_leaf,
+            OpenLane: self._open_lane,
+            OpenPostgres: self._open_postgres,
+        }
         from_control: Handlers = {ApprovalsChanged: self._changed}
         super().__init__(link, {"control": from_control, "proxy": from_proxy}, {RedactFor: self._redact})
 
@@ -115,7 +130,8 @@ class Broker(Worker[BrokeredSandbox]):
         pipeline.authentication_for = partial(
             authentication_for, lambda: self._keyring, IssuedTokens(), pipeline.recorder
         )
-        return BrokeredSandbox(pipeline, control, _authority(message.key.read_all() if message.key else b""))
+        authority = _authority(message.key.read_all() if message.key else b"")
+        return BrokeredSandbox(pipeline, control, authority, PostgresSessions(pipeline, lambda: self._keyring))
 
     async def _changed(self, message: ApprovalsChanged) -> None:
         self.sandbox(message.sandbox).pipeline.approvals.changed()
@@ -142,13 +158,11 @@ class Broker(Worker[BrokeredSandbox]):
         return Leaf(sandbox.authority.issue([message.short_name or message.host], now), now)
 
     async def _open_lane(self, message: OpenLane) -> None:
-        sock = message.socket.into_socket()
-        if sock.family != socket.AF_UNIX or sock.type != socket.SOCK_STREAM:
-            sock.close()
-            raise GatekeeperError("a lane must be a Unix stream socket")
-        self.sandbox(message.sandbox).open_lane(
-            sock, Origin(message.scheme, message.host, message.port), http2=message.http2
-        )
+        origin = Origin(message.scheme, message.host, message.port)
+        self.sandbox(message.sandbox).open_lane(message.socket.into_socket(), origin, http2=message.http2)
+
+    async def _open_postgres(self, message: OpenPostgres) -> None:
+        self.sandbox(message.sandbox).open_postgres(message.socket.into_socket(), message.host, message.port)
 
 
 def _confine() -> None:

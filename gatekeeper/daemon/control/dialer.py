@@ -127,6 +127,10 @@ class Dialer:
             return Dialled(await corporate.open(target, _connect_seconds(rules)), None)
         if is_address(host):
             return await self._connect([ip_address(host)], host, port, rules, corporate)
+        if message.cancels_at:  # a name may have several servers, and only the session's own knows its key
+            known = (await self._find(host, limits.LOOKUP_TTL_FLOOR_SECONDS)).addresses
+            if same := [each for each in known if str(each) == message.cancels_at]:
+                return await self._connect(same, host, port, rules, corporate)
         return await self._resolve_and_connect(host, port, rules, corporate)
 
     async def _resolve_and_connect(
@@ -164,7 +168,8 @@ class Dialer:
             raise Refused(refusal("none of the rules named to the dialer allows this host and port"))
         if self._policy.compiled.reads_marks:
             rules = marking.still_allowing(rules, host_rules.rules, self._policy.sandbox, message.host)
-        if any(rule.action == "ask" for rule in rules):
+        is_cancel = isinstance(message, Dial) and message.cancels_at is not None and host_rules.is_postgres
+        if any(rule.action == "ask" for rule in rules) and not is_cancel:
             for permit in self._permits:
                 if permit[:2] == (message.host, message.port) and time.monotonic() < permit[2]:
                     self._permits.remove(permit)

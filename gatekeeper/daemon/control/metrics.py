@@ -34,7 +34,22 @@ COUNTERS = {
     "task_failures": ("Tasks, callbacks and threads that failed with an internal error", ()),
 }
 _DATABASE_SECONDS = 2.0  # after that, the gauges that come from it are left out
-_KINDS = ("http", "tls", "tcp", "dns", "connect", "udp", "icmp", "ip", "lost", "publish", "inbound", "scrub", "budget")
+_KINDS = (
+    "http",
+    "tls",
+    "tcp",
+    "dns",
+    "connect",
+    "udp",
+    "icmp",
+    "ip",
+    "lost",
+    "publish",
+    "inbound",
+    "scrub",
+    "budget",
+    "postgres",
+)
 _VALUES = {
     "kind": _KINDS,
     "decision": ("allow", "ask", "deny"),

@@ -61,6 +61,8 @@ class ControlledSandbox:
     async def dial_for_proxy(self, message: Dial) -> Dialled:
         if message.forwarded:  # whoever holds that connection can ask for any host
             raise Refused(refusal("only the broker may talk to the corporate proxy", severity="critical"))
+        if message.cancels_at is not None:
+            raise Refused(refusal("only the broker may connect to cancel a query", severity="critical"))
         return await self.dialer.dial(message)
 
     async def ask(self, message: Ask) -> Answer:

@@ -1,4 +1,4 @@
-"""Choosing the lane for a connection from a sandbox: a tunnel, plain HTTP, or HTTP inside TLS that is opened."""
+"""Choosing the lane for a connection from a sandbox: a tunnel, plain HTTP, HTTP inside TLS, or PostgreSQL."""
 
 import asyncio
 import socket
@@ -13,6 +13,7 @@ from gatekeeper.core import limits
 from gatekeeper.core.errors import ClientFailed
 from gatekeeper.core.tasks import next_turn, until_readable
 from gatekeeper.core.text import clipped
+from gatekeeper.daemon.proxy import postgres
 from gatekeeper.daemon.proxy.leaves import LeafCache
 from gatekeeper.daemon.proxy.unused import UnusedConnections
 from gatekeeper.http import replies
@@ -31,6 +32,7 @@ from gatekeeper.pipeline.run import Pipeline
 from gatekeeper.policy.model import Refused, Scheme, Severity, Verdict, refusal
 from gatekeeper.policy.names import INTERNAL_NAME
 from gatekeeper.policy.rules.rule import WEB_PORTS
+from gatekeeper.postgres import startup
 
 LEFT_EARLY = refusal(f"{ABANDONED}, before any request", severity="low")
 _DISTRUSTS = "as one does that rejects gatekeeper's certificate"
@@ -100,6 +102,8 @@ class Connection:
         crossing, barred = self._crossing, self._barred
         if not crossing.host_rules.barred and crossing.host_rules.is_raw(time.time()):
             return partial(self._tunnel, crossing.first)
+        if crossing.host_rules.is_postgres and not barred:
+            return await self._open_postgres()
         crossing.record_if_abandoned(barred)
         deadline = asyncio.get_running_loop().time() + (limits.BARRED_WAIT_SECONDS if barred else self._patience())
         first = crossing.first or await receive(crossing.client, deadline)
@@ -111,12 +115,24 @@ class Connection:
             crossing.kind = "tls"
             crossing.record_if_abandoned(barred or LEFT_EARLY)
             return await self._choose_tls_lane(first)
+        if first and startup.is_opening(first):
+            refused = Refused(barred or crossing.host_rules.without_postgres())
+            crossing.record_if_abandoned(refused.verdict)
+            await postgres.turn_away(await self._stream(first), refused)
+            raise refused
         if barred and not (first and (first.startswith(PREFACE) or heads.could_begin_request(first))):
             raise Refused(barred)
         if first is None:
             advice = "If the server speaks first, the rule needs `protocol: tcp`."
             raise Refused(refusal("the client sent nothing", advice, "low"))
         return partial(self._serve_http, await self._stream(first), "http", first) if first else None
+
+    async def _open_postgres(self) -> Serve | None:
+        connection = self._crossing
+        connection.kind = "postgres"
+        connection.record_if_abandoned(LEFT_EARLY)
+        crossing = await postgres.Opening(connection, await self._stream(connection.first), self._leaves).crossing()
+        return None if crossing is None else partial(self._pipeline.run, crossing)
 
     async def _choose_tls_lane(self, first: bytes) -> Serve | None:
         if self._host == INTERNAL_NAME:

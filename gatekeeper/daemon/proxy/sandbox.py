@@ -17,6 +17,7 @@ from gatekeeper.daemon.proxy.internal import InternalPages
 from gatekeeper.daemon.proxy.leaves import LeafCache
 from gatekeeper.daemon.proxy.packages.check import PackageCheck
 from gatekeeper.daemon.proxy.pool import AddressPool
+from gatekeeper.daemon.proxy.postgres import PostgresBroker
 from gatekeeper.daemon.proxy.rejections import InboundLog, RejectionLog
 from gatekeeper.daemon.proxy.resolver import Resolver
 from gatekeeper.daemon.proxy.unused import UnusedConnections
@@ -61,6 +62,7 @@ class ProxiedSandbox:
         pipeline.internal_pages = InternalPages(policy, pipeline.limited_calls, pipeline.approvals)
         pipeline.packages = PackageCheck(pipeline)
         pipeline.broker = self._broker = BrokerClient(broker, policy.sandbox.id, pipeline.quotas)
+        pipeline.postgres_broker = PostgresBroker(broker, pipeline.quotas)
         self._connections = Tasks()
         self._unused = UnusedConnections()
         self._resolver = Resolver(

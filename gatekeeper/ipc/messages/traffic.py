@@ -9,6 +9,7 @@ from gatekeeper.ipc.messages.fields import Host, Id, Marks, Port
 from gatekeeper.ipc.wire import Message
 from gatekeeper.linux.files import Descriptor
 from gatekeeper.policy.approval import BodyKind, State
+from gatekeeper.policy.logins import Login
 from gatekeeper.policy.model import Headers, RecordType, Request, Scheme, Verdict
 
 AnswerState = Literal["granted", "pending", "denied"]
@@ -41,6 +42,15 @@ class OpenLane(Message, frozen=True):
     host: Host
     port: Port
     http2: bool
+    socket: Descriptor
+
+
+class OpenPostgres(Message, frozen=True):
+    """The socket carries, unencrypted, what the sandbox sends to this server from its start-up packet on."""
+
+    sandbox: Id
+    host: Host
+    port: Port
     socket: Descriptor
 
 
@@ -90,6 +100,8 @@ class Dial(Message, frozen=True):
     port: Port
     rules: tuple[str, ...]  # those that allowed it; their `private` and `connect_to` apply
     forwarded: bool = False  # to the corporate proxy itself; only for the broker
+    # To cancel a query: its session's address, or "" if that is unknown. It needs no grant. Only for the broker.
+    cancels_at: str | None = None
 
 
 class VetHost(Message, frozen=True):
@@ -131,6 +143,7 @@ class Ask(Message, frozen=True):
     grants: tuple[str, ...] = ()
     standing_only: bool = False  # before the body is read: is the whole host allowed?
     is_too_large: bool = False  # with `standing_only`: no body of this size can have been denied
+    login: Login | None = None  # for a connection to PostgreSQL
 
 
 class Answer(Message, frozen=True):

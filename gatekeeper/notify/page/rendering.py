@@ -45,6 +45,7 @@ class Templates:
             spans=_spans,
             status=status_of,
             step=_step,
+            login=request.login_of,
             target=request.target_of,
             time=_time,
             unseen_traffic=unseen_traffic,

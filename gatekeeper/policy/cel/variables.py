@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 import idna
 
-from gatekeeper.policy import marks, ports
+from gatekeeper.policy import logins, marks, ports
 from gatekeeper.policy.inspectors.registry import INSPECTED
 from gatekeeper.policy.inspectors.variable import Check, Extent, Misspelling, Variable, nearest, no_wildcard, one_of
 from gatekeeper.policy.names import is_canonical
@@ -170,6 +170,7 @@ VARIABLES = {
     "request.query": Variable(_MULTIMAP, checks={"{}": _query_name, "[][]": _decoded}),
     "request.headers": Variable(_MULTIMAP, checks={"{}": _header_name}, choices={".upgrade[]": ("websocket",)}),
     **INSPECTED,
+    **logins.VARIABLES,
     "sandbox.id": Variable("string", checks={"": _sandbox_id}),
     "sandbox.user": Variable("string", checks={"": no_wildcard}),
     "sandbox.principal": Variable("string", checks={"": no_wildcard}),

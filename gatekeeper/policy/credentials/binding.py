@@ -48,7 +48,9 @@ class Binding:
         self._token_hosts = HostIndex([(token_hosts, True)])
         issuing = (host for spec in credentials.values() for host in spec.hosts) if token_hosts else ()
         self._is_paired = any(any(self._token_hosts.meeting(each)) for each in issuing)
-        self._brokered = {name: credentials[name] for name in bound & named & credentials.keys()}
+        self._brokered = {
+            name: credentials[name] for name in self.bound & named if credentials[name].type != "postgres"
+        }
         self._unfit = {}
         for name, spec in self._brokered.items():
             try:

@@ -23,6 +23,7 @@ _OPEN: dict[str, Callable[[str], bool]] = {
     "request.path": lambda path: path.startswith("/") or path == "*",
     "request.host": is_canonical,
     **{name: lambda _: True for name, each in INSPECTED.items() if each.type == "string" and not each.choices},
+    **dict.fromkeys(("postgres.database", "postgres.user"), lambda _: True),
     **dict.fromkeys(("sandbox.user", "sandbox.principal"), lambda _: True),
     **dict.fromkeys(("sandbox.pod.namespace", "sandbox.pod.name", "sandbox.pod.service_account"), lambda _: True),
 }
@@ -69,6 +70,7 @@ class Possibilities:
             "request.port": list(islice(ports.each(listed or ()), _MOST_TRIES + 1)),
             "request.host": spec.hosts if are_names else (),
             "sandbox.user": spec.users or (),
+            "postgres.user": (spec.role,) if spec.role else (),
             "git.service": (git.PUSH,) if self._rule.reads & PUSH_VARIABLES else (),
         }
 

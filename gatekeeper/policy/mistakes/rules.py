@@ -72,6 +72,8 @@ def _contradictions(rule: Rule) -> Iterator[tuple[str, str]]:
     spec, possible = rule.spec, Possibilities(rule)
     if not possible.can_hold():
         scope = " with the rule's `methods`, `paths`, `hosts`, `ports` and `users`" * possible.can_hold(anywhere=True)
+        if scope and spec.role and "postgres.user" in rule.reads:
+            scope = f" for '{spec.role}', the credential's role, which is the only one that the rule matches"
         yield "when", f"the condition is never true{scope}"
     if "push" in rule.body_parts and spec.methods and "POST" not in spec.methods and not (spec.git and spec.git.fetch):
         yield "methods", "a push is a POST, so this can match no push; leave `methods` out"

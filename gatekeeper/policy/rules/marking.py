@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from gatekeeper.policy import marks
 from gatekeeper.policy.cel.conditions import ConditionError
 from gatekeeper.policy.content import Content
+from gatekeeper.policy.logins import Login
 from gatekeeper.policy.model import DEFAULT_RULE, Identity, Refused, Verdict, refusal
 from gatekeeper.policy.rules.matcher import RuleMatcher
 from gatekeeper.policy.rules.rule import Rule, sandbox_facts
@@ -32,6 +33,10 @@ class Marker:
     def of_connection(self, verdict: Verdict, now: float) -> Verdict:
         """The verdict on a tunnel, with its marks."""
         return self._marked(verdict, lambda matcher: matcher.connection(now))
+
+    def of_login(self, verdict: Verdict, login: Login, now: float) -> Verdict:
+        """The verdict on a login to PostgreSQL, with its marks."""
+        return self._marked(verdict, lambda matcher: matcher.login(login, now))
 
     def of_request(self, verdict: Verdict, content: Content, now: float) -> Verdict:
         """The verdict on a request, with its marks. Raises BodyNeeded."""

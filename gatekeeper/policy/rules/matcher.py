@@ -22,6 +22,7 @@ from gatekeeper.policy.content import Content
 from gatekeeper.policy.inspectors import NO_ITEM, BodyNeeded, Facts, Unreadable, git
 from gatekeeper.policy.inspectors.git import REF
 from gatekeeper.policy.inspectors.package import PACKAGE, facts_of
+from gatekeeper.policy.logins import Login
 from gatekeeper.policy.model import Identity, Request, Verdict, refusal
 from gatekeeper.policy.packages.paths import Package
 from gatekeeper.policy.patterns.globs import BadLabel
@@ -97,6 +98,21 @@ class RuleMatcher:
             return self._combined([rule for rule in self._rules if self._holds(rule, facts)])
         except _Failed as failed:
             return failed.verdict
+
+    def login(self, login: Login, now: float) -> Verdict:
+        """The verdict on a login to PostgreSQL. A rule with a credential matches only that credential's role."""
+        facts = self.facts(now) | login.facts
+        try:
+            rules = (rule for rule in self._rules if rule.spec.credential is None or rule.spec.role == login.user)
+            matched = [rule for rule in rules if self._holds(rule, facts)]
+        except _Failed as failed:
+            return failed.verdict
+        verdict = self._combined(matched)
+        if verdict.decision == "deny" or verdict.credential is not None:
+            return verdict
+        # An ask that is not for PostgreSQL adds its approval to a rule that is, and opens nothing itself.
+        keyed = self._combined([rule for rule in matched if rule.spec.credential])
+        return replace(verdict, credential=keyed.credential) if keyed.credential else keyed
 
     def request(self, content: Content, now: float) -> Verdict:
         """The verdict that holds for every reading of a request. Raises BodyNeeded."""

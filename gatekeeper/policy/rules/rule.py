@@ -9,7 +9,7 @@ from typing import cast
 
 from msgspec.structs import replace
 
-from gatekeeper.policy import marks, ports, schema
+from gatekeeper.policy import logins, marks, ports, schema
 from gatekeeper.policy.cel.conditions import Absent, Condition, ConditionError, compiled
 from gatekeeper.policy.cel.spelling import FOLDED_VARIABLES, Folding, words_of
 from gatekeeper.policy.inspectors import git
@@ -68,6 +68,14 @@ def rules_for_address(
     return own + added
 
 
+def rules_for_protocol(rules: list["Rule"], port: int) -> list["Rule"]:
+    """Those of a port's rules that fit what is spoken there. A rule that opens it for PostgreSQL makes it that."""
+    if not any(rule.is_postgres and rule.covers_port(port) for rule in rules):
+        return [rule for rule in rules if not (rule.is_postgres or rule.reads_login)]
+    stopping = (rule for rule in rules if not rule.is_postgres and rule.action != "allow" and rule.can_judge_login)
+    return [*(rule for rule in rules if rule.is_postgres), *(rule.for_postgres for rule in stopping)]
+
+
 def _on_raw_tcp(rules: Iterable["Rule"], sandbox: Identity, host: str) -> Iterator["Rule"]:
     """Denies and asks as they apply to raw TCP. It has no request, so a condition on the host is settled here."""
     for rule in rules:
@@ -93,10 +101,11 @@ class Rule:
         self.action = spec.action
         self.parent = parent
         self.raw = spec.protocol == "tcp" and spec.action != "deny"
+        self.is_postgres = spec.protocol == "postgres" and spec.action != "deny"
         self.observed = (spec.mode or mode) == "observe"
         self.lapses = datetime.fromisoformat(spec.expires).timestamp() if spec.expires else math.inf
         # None is every port: a deny must not be escaped by moving to another.
-        self.ports = spec.ports or (None if spec.action == "deny" else WEB_PORTS)
+        self.ports = spec.ports or (None if spec.action == "deny" else logins.PORTS if self.is_postgres else WEB_PORTS)
         if spec.ports and spec.action != "deny":  # port 53 is the resolver's, also where a range spans it
             self.ports = ports.outside(spec.ports, (53,))
         self.follows_ports = spec.ports is None and (parent or self).action == "ask"
@@ -106,6 +115,13 @@ class Rule:
         """This ask as it applies on a port that other rules open for raw TCP."""
         mode: schema.Mode = "observe" if self.observed else "enforce"
         return Rule(replace(self.spec, protocol="tcp", credential=None, tls=None), mode)
+
+    @cached_property
+    def for_postgres(self) -> "Rule":
+        """This deny or ask as it applies on a port that other rules open for PostgreSQL."""
+        if self.spec.credential is None and not self.raw:
+            return self
+        return Rule(replace(self.spec, protocol="http", credential=None), "observe" if self.observed else "enforce")
 
     @cached_property
     def as_deny(self) -> "Rule":
@@ -225,7 +241,17 @@ class Rule:
         """Whether it needs no request. A deny or an ask that reads marks may also read the host."""
         others = {name for name in self.reads if not name.startswith("sandbox.")}
         is_by_marks = self.action != "allow" and marks.VARIABLE in self.reads and others == {"request.host"}
-        return is_by_marks or not self.looks_at_request
+        return (is_by_marks or not self.looks_at_request) and not self.is_postgres
+
+    @cached_property
+    def reads_login(self) -> bool:
+        return "postgres" in (self.spec.when or "") and not self.reads.isdisjoint(logins.VARIABLES)
+
+    @cached_property
+    def can_judge_login(self) -> bool:
+        """Whether it reads only what a connection to PostgreSQL has."""
+        known = ("postgres.", "sandbox.", "now", "request.host", "request.port")
+        return all(name.startswith(known) for name in self.reads)
 
     @cached_property
     def expects_body(self) -> bool:
@@ -258,7 +284,8 @@ class Rule:
     @property
     def unconditional(self) -> bool:
         spec = self.spec
-        return spec.when is None and spec.methods is None and spec.paths is None and spec.git is None
+        is_open = spec.when is None and spec.role is None
+        return is_open and spec.methods is None and spec.paths is None and spec.git is None
 
     @property
     def why(self) -> str:
@@ -268,7 +295,8 @@ class Rule:
             " or ".join(spec.methods or ()),
             " or ".join(spec.paths or ()),
             f"a push to {' or '.join(spec.git.push)}" if spec.git and spec.git.push else "git" if spec.git else "",
-            f"requests where {spec.when}" if spec.when else "",
+            f"logins as {spec.role}" if spec.role else "",
+            f"{'those' if spec.role else 'requests'} where {spec.when}" if spec.when else "",
         ]
         return spec.description or f"it asks about {', '.join(filter(None, tests)) or 'this host'}"
 

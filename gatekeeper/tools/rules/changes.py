@@ -36,7 +36,7 @@ COMPARED: dict[type, set[str]] = {
     schema.Rule: {
         *("hosts", "ports", "protocol", "methods", "paths", "git", "when", "labels", "users", "action", "credential"),
         *("severity", "tls", "allow_body", "websocket", "connect_to", "private", "budget", "expires", "mode"),
-        *("allow_for", "approvers", "self_approval", "marks", "packages"),
+        *("allow_for", "approvers", "self_approval", "marks", "packages", "role"),
     },
     Packages: {"ecosystem", "only", "deny", "min_age", "min_age_exempt", "index_paths", "index_hosts"},
     schema.Git: {"repos", "fetch", "push", "options"},

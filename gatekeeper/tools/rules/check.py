@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from publicsuffixlist import PSLFILE, PublicSuffixList
 
 from gatekeeper.config.problems import KeyPath
-from gatekeeper.policy import addresses, mark_uses, ports, schema
+from gatekeeper.policy import addresses, logins, mark_uses, ports, schema
 from gatekeeper.policy.addresses import AddressClass
 from gatekeeper.policy.compiled import Policy
 from gatekeeper.policy.mistakes.possibility import Possibilities
@@ -83,8 +83,10 @@ def _unmarked_tunnels(policy: Policy) -> Iterator[ConfigWarning]:
     if (rule := next((each for each in closing if each.spec.ports is None), None)) is None:
         return
     for index, raw in enumerate(policy.rules):
-        if raw.raw and raw.action == "allow" and not mark_uses.tests_in(raw):
-            cause = f"rule '{rule.name}' reads the request, so it leaves this raw TCP open to a marked sandbox"
+        is_open = raw.raw or (raw.is_postgres and not rule.can_judge_login)
+        if is_open and raw.action == "allow" and not mark_uses.tests_in(raw):
+            what = "raw TCP" if raw.raw else "database"
+            cause = f"rule '{rule.name}' reads the request, so it leaves this {what} open to a marked sandbox"
             yield ConfigWarning("no-effect", ("rules", index, "protocol"), f"{cause}; test `sandbox.marks` here too")
 
 
@@ -171,7 +173,8 @@ class _RuleChecker:
         for host in spec.hosts:
             if name not in self._policy.credential_index.containing(host):
                 yield "credential", "credential", f"{start} not bound to {'all of ' * ('*' in host)}{host}"
-        needed = spec.ports or (() if ports.shared((80, 443), credential.ports) else (443,))
+        usual = () if ports.shared((80, 443), credential.ports) else (443,)
+        needed = spec.ports or (logins.PORTS if rule.is_postgres else usual)
         for port in ports.outside(needed, credential.ports):
             yield "credential", "credential", f"{start} not bound to port {port}"
         if spec.users and credential.users and set(spec.users).isdisjoint(credential.users):
@@ -211,7 +214,7 @@ def _bounds_bytes(rule: Rule) -> bool:
 def _upload(rule: Rule) -> str | None:
     """How an allow without a budget lets bulk data out, if it does."""
     spec = rule.spec
-    if _bounds_bytes(rule):
+    if _bounds_bytes(rule) or rule.is_postgres:  # there the role says what can be written
         return None
     if spec.git is not None:
         return "in a push" if spec.git.push else None

@@ -58,6 +58,8 @@ def outline(rule: Rule) -> Rule:
     """The rule's hosts, ports and sandboxes, whatever the request."""
     spec = rule.spec
     kept = {key: getattr(spec, key) for key in ("ports", "action", "labels", "users", "expires")}
+    if rule.is_postgres:
+        kept["ports"] = rule.ports
     return Rule(schema.Rule(spec.name, spec.hosts, **kept))
 
 
@@ -78,6 +80,10 @@ def gaps(outer: Rule, inner: Rule, reach: Reach) -> Iterator[str]:
     spec, loose = outer.spec, outer.action != "allow"
     if outer.ports is not None and ports.outside((reach.port,) if reach.port else ports.EVERY, outer.ports):
         yield "ports"
+    if outer.is_postgres != inner.is_postgres and (outer.is_postgres or outer.action == "allow"):
+        yield "protocol"
+    elif outer.is_postgres and spec.role != inner.spec.role:
+        yield "role"
     if spec.users is not None and reach.user not in spec.users:
         yield "users"
     if not spec.labels.items() <= inner.spec.labels.items():
@@ -169,10 +175,10 @@ def _loose_places(rule: Rule) -> set[Key]:
 
 
 def _may_meet(other: Rule, rule: Rule, reach: Reach) -> bool:
-    spec = other.spec
+    spec, roles = other.spec, None if other.spec.role is None else (other.spec.role,)
     if reach.port is not None and other.ports is not None and not ports.shared((reach.port,), other.ports):
         return False
-    for chosen, listed in ((reach.user, spec.users), (reach.method, spec.methods)):
+    for chosen, listed in ((reach.user, spec.users), (reach.method, spec.methods), (rule.spec.role, roles)):
         if chosen is not None and listed is not None and chosen not in listed:
             return False
     if any(rule.spec.labels.get(name, value) != value for name, value in spec.labels.items()):

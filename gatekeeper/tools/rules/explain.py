@@ -15,6 +15,7 @@ from gatekeeper.policy.inspectors import NO_ITEM, Facts, Unreadable, git
 from gatekeeper.policy.inspectors.git import REF
 from gatekeeper.policy.inspectors.model.inspector import JUDGED_LATER
 from gatekeeper.policy.inspectors.package import PACKAGE
+from gatekeeper.policy.logins import Login
 from gatekeeper.policy.model import Verdict
 from gatekeeper.policy.patterns.globs import BadLabel
 from gatekeeper.policy.readings import AmbiguousPath
@@ -84,11 +85,13 @@ def candidates(simulator: Simulator, probe: Probe, outcome: Outcome) -> list[Can
     for rule in listing:
         scope = tuple(_scope(rule, probe, is_in_force=any(each.name == rule.name for each in in_force)))
         own = matcher if rule in usable else RuleMatcher(probe.sandbox, probe.host, probe.port or 0, [rule], nothing)
-        views = (
-            _views(rule, probe, own, outcome)
-            if is_judged
-            else [("", tuple(_without_request(rule, own.facts(probe.now) | {"request.host": probe.host})))]
-        )
+        facts = own.facts(probe.now) | {"request.host": probe.host}
+        if outcome.lane == "postgres" or rule.is_postgres or rule.reads_login:
+            views = [("", tuple(_for_login(rule, facts, probe.login if outcome.lane == "postgres" else None)))]
+        elif is_judged:
+            views = _views(rule, probe, own, outcome)
+        else:
+            views = [("", tuple(_without_request(rule, facts)))]
         evaluations = [Evaluation(of, _overall(scope, clauses), scope + clauses) for of, clauses in views]
         if len({evaluation.clauses for evaluation in evaluations}) == 1:
             evaluations = [Evaluation("", evaluations[0].result, evaluations[0].clauses)]
@@ -140,6 +143,17 @@ def _without_request(rule: Rule, facts: Facts) -> Iterator[Clause]:
         yield Clause("request", "the rule needs an HTTP request", "failed")
     elif rule.spec.when is not None:
         yield evaluated(split(rule.spec.when), facts)
+
+
+def _for_login(rule: Rule, facts: Facts, login: Login | None) -> Iterator[Clause]:
+    spec = rule.spec
+    if login is None or not (rule.is_postgres or (rule.action != "allow" and rule.can_judge_login)):
+        yield Clause("protocol", spec.protocol, "failed")
+        return
+    if spec.role is not None:
+        yield _clause("credential", f"{spec.credential}, for role {spec.role}", spec.role == login.user)
+    if spec.when is not None:
+        yield evaluated(split(spec.when), facts | login.facts)
 
 
 def _views(rule: Rule, probe: Probe, matcher: RuleMatcher, outcome: Outcome) -> list[tuple[str, tuple[Clause, ...]]]:

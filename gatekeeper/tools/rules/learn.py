@@ -105,6 +105,8 @@ def _vet(seen: RecordedCrossing, config: schema.Config, names: set[str]) -> None
         raise _NoRule("the name may carry data")
     elif seen.kind == "dns" and (seen.severity == "low" or is_reverse(host) or not names.isdisjoint(stems)):
         raise _NoRule("it looks like a search-list, service or reverse look-up")
+    if seen.login is not None:
+        raise _NoRule("a rule for PostgreSQL needs a credential, which only you can choose")
     if seen.kind != "dns" and seen.port == 53:
         raise _NoRule("port 53 is always answered by gatekeeper")
     if seen.is_cut or (seen.kind == "http" and not _METHOD.fullmatch(seen.method or "")):

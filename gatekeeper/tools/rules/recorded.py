@@ -15,12 +15,13 @@ from msgspec.structs import replace
 from gatekeeper.core import limits
 from gatekeeper.policy.inspectors import Recorded, git
 from gatekeeper.policy.inspectors.registry import INSPECTED, INSPECTORS
+from gatekeeper.policy.logins import Login
 from gatekeeper.policy.model import DEFAULT_PORTS, Decision, Identity, Pod, Request, Scheme
 from gatekeeper.policy.names import join_authority
 from gatekeeper.policy.rules.matcher import WITH_BODY
 from gatekeeper.tools.rules.simulator import Probe
 
-KINDS = ("http", "tls", "tcp", "dns", "connect")
+KINDS = ("http", "tls", "tcp", "dns", "connect", "postgres")
 
 _CLIPPED = re.compile(r"\.\.\.\[[0-9]+ more characters\]\Z")
 _NEVER_RECORDED = frozenset({"request.query", "request.headers"})
@@ -54,6 +55,8 @@ class RecordedCrossing(Struct, frozen=True):
     approval: str | None = None
     repository: str | None = None
     service: str | None = None
+    database: str | None = None
+    role: str | None = None
     inspected: dict[str, tuple[str, ...]] = field(default_factory=lambda: dict.fromkeys(_FIELDS, ()))
     cut: bool = False
     websocket: bool = False
@@ -62,10 +65,16 @@ class RecordedCrossing(Struct, frozen=True):
     def __str__(self) -> str:
         if self.kind == "dns":
             return f"resolve {self.host}"
+        if self.login is not None:
+            return f"connect postgres://{self.role}@{join_authority(self.host, self.port)}/{self.database}"
         if (request := self.request) is None:
             return f"connect {join_authority(self.host, self.port)}"
         items = ", ".join(name for each in self.rebuilt for name in each.names)
         return f"{request.method} {request.url}" + (f" ({items})" if items else "")
+
+    @property
+    def login(self) -> Login | None:
+        return Login(self.database, self.role) if self.database and self.role else None
 
     @property
     def refs(self) -> tuple[str, ...]:
@@ -121,7 +130,7 @@ class RecordedCrossing(Struct, frozen=True):
         port = None if self.kind == "dns" else self.port
         unlisted = git.push_body(()) if self.service == git.PUSH else b"{}" * self.has_unusual_body
         body = next((each.body for each in self.rebuilt), unlisted)
-        return Probe(sandbox, now, self.host, port, self.request, body, may_be_tls, self.address)
+        return Probe(sandbox, now, self.host, port, self.request, body, may_be_tls, self.address, login=self.login)
 
 
 def recorded_crossings(
@@ -142,6 +151,8 @@ def recorded_crossings(
     for record in records:
         if record.get("kind") not in KINDS or record.get("host") in ("", None):
             continue
+        if record["kind"] == "postgres" and ("role" not in record or "about" in record):
+            continue  # it is no login
         if "bytes_sent" in record:
             if (key := open_gets.pop(str(record.get("id")), None)) and record.get("status") == 101:
                 counts[key] -= 1

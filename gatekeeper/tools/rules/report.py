@@ -19,6 +19,7 @@ _LANES = {
     "terminated": "terminated; each request is checked",
     "http": "plain HTTP; each request is checked",
     "tcp": "raw TCP; only the host and port are checked",
+    "postgres": "PostgreSQL; the database and the role are checked, and no SQL is",
 }
 
 

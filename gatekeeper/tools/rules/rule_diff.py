@@ -148,6 +148,8 @@ def _gap(subject: str, key: str, old: Rule, new: Rule, detail: str, *, is_lifted
     if key == "when":
         change = f"was {old.spec.when or 'absent'}, is {new.spec.when or 'absent'}"
         return Widening(subject, key, change, certain=is_lifted)
+    if key == "role":
+        return Widening(subject, "credential", f"its role was {old.spec.role}, is {new.spec.role}")
     if key == "labels":
         return Widening(subject, key, f"were {_labels(old)}, are {_labels(new)}")
     is_known = key in changes.COMPARED[schema.Rule]
@@ -347,6 +349,7 @@ def _terms(rule: Rule) -> str:
     spec = rule.spec
     terms = [
         rule.raw and "as raw TCP",
+        spec.role and f"as PostgreSQL's role {spec.role}",
         spec.credential and f"with credential {spec.credential}",
         spec.connect_to and f"at {spec.connect_to}",
         spec.private and f"also at {' or '.join(spec.private)}",

@@ -11,8 +11,9 @@ from gatekeeper.daemon.proxy import dns
 from gatekeeper.policy import form_overrides
 from gatekeeper.policy.compiled import Policy
 from gatekeeper.policy.content import Content
-from gatekeeper.policy.host_rules import HostRules
+from gatekeeper.policy.host_rules import ONLY_POSTGRES, HostRules
 from gatekeeper.policy.inspectors import Unreadable
+from gatekeeper.policy.logins import Login
 from gatekeeper.policy.model import Identity, Refused, Request, Verdict, refusal
 from gatekeeper.policy.names import INTERNAL_NAME, LOCALHOST, is_address, split_authority
 from gatekeeper.policy.sandbox_policy import SandboxPolicy
@@ -20,13 +21,14 @@ from gatekeeper.policy.spending.checks import size_of, unpriced
 from gatekeeper.policy.spending.costs import Pricing
 from gatekeeper.tools.rules.package_terms import after_package_check
 
-Lane = Literal["dns", "tunnelled", "terminated", "http", "tcp"]
+Lane = Literal["dns", "tunnelled", "terminated", "http", "tcp", "postgres"]
 
 
 class Probe(NamedTuple):
     """An imagined crossing.
 
-    With no port it is a look-up. With no request it is a connection, which speaks TLS or else anything but HTTP.
+    With no port it is a look-up. With no request it is a connection, which speaks TLS or else anything but HTTP,
+    unless it has a `login` to PostgreSQL.
 
     `address` is what the name resolves to. `then` is the time that conditions see, if it is not `now`.
     `disagreement` is the refusal of a request whose head names another host or protocol, if the proxy gets to see it.
@@ -45,6 +47,7 @@ class Probe(NamedTuple):
     disagreement: Verdict | None = None
     age: float | None = None
     may_be_redirected: bool = False
+    login: Login | None = None
 
     @property
     def moment(self) -> float:
@@ -105,6 +108,8 @@ class Simulator:
             return Verdict("allow", "gatekeeper answers it") if is_plain else refusal("it speaks only plain HTTP")
         if host_rules.barred and lane != "http":
             return host_rules.barred
+        if lane == "postgres":
+            return ONLY_POSTGRES if probe.login is None else host_rules.judge_login(probe.login, probe.moment)
         if lane == "tcp" and not host_rules.is_raw(probe.moment):
             return refusal("the rules for this host and port take only HTTP and TLS", "Add a rule with protocol: tcp.")
         if probe.request is None and lane == "terminated" and not host_rules.needs_requests:
@@ -157,6 +162,8 @@ def _look_up(sandbox_policy: SandboxPolicy, name: str) -> Verdict:
 def _lane(host_rules: HostRules, probe: Probe) -> Lane:
     if not host_rules.barred and host_rules.is_raw(probe.moment):
         return "tcp"
+    if probe.login is not None or host_rules.is_postgres:
+        return "postgres"
     if probe.request is not None and probe.request.scheme == "http":
         return "http"
     if probe.request is None and not probe.tls:

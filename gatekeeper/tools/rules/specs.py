@@ -5,7 +5,7 @@ import re
 from datetime import UTC, datetime
 from ipaddress import ip_address
 from typing import Annotated, Any
-from urllib.parse import quote, urlencode
+from urllib.parse import quote, unquote, urlencode
 
 import yaml
 from msgspec import Struct, field
@@ -13,7 +13,7 @@ from msgspec import Struct, field
 from gatekeeper.http.agreement import agreed_request
 from gatekeeper.http.exchange import Origin
 from gatekeeper.http.http1 import heads
-from gatekeeper.policy import marks, rule_values, schema, values
+from gatekeeper.policy import logins, marks, rule_values, schema, values
 from gatekeeper.policy.inspectors import git
 from gatekeeper.policy.model import DEFAULT_PORTS, Identity, Pod, Refused, Request, Scheme, Verdict
 from gatekeeper.policy.names import is_address, join_authority, split_authority
@@ -21,6 +21,7 @@ from gatekeeper.policy.patterns.hosts import canonical_pattern
 from gatekeeper.tools.rules.simulator import Probe
 
 _URL = re.compile(r"(https?|wss?)://([^/?#]+)([^#]*)(?:#.*)?", re.IGNORECASE)
+_POSTGRES_URL = re.compile(r"postgres(?:ql)?://([^:@/]+)(?::[^@/]*)?@([^/?#]+)(?:/([^?#]*))?", re.IGNORECASE)
 _JSON_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,99})(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
 _JSON_WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
 _MOST_JSON_VALUES = 200_000  # aliases can multiply a small file
@@ -106,6 +107,8 @@ def probe_of(spec: CrossingSpec, now: float) -> Probe:
             return probe._replace(
                 host=request.host, port=request.port, request=request, body=body, disagreement=refused
             )
+        if "://" in (spec.connect or ""):
+            return _with_login(probe, spec.connect or "")
         host, port = _authority(spec.connect or spec.resolve or "")
         if spec.connect is not None and port is None:
             raise ValueError(f"give the port too, as in {join_authority(host, 22)}")
@@ -114,6 +117,16 @@ def probe_of(spec: CrossingSpec, now: float) -> Probe:
     except ValueError as error:
         raise BadSpec(kinds[0], str(error)) from None
     return probe._replace(host=host, port=port, tls=port == 443 if spec.tls is None else spec.tls)
+
+
+def _with_login(probe: Probe, text: str) -> Probe:
+    if (url := _POSTGRES_URL.fullmatch(text)) is None:
+        raise ValueError("expected HOST:PORT, or postgres://ROLE@HOST[:PORT]/DATABASE with no parameters")
+    login, (host, port) = logins.Login(unquote(url[3] or url[1]), unquote(url[1])), _authority(url[2])
+    for what, name in (("role", login.user), ("database", login.database)):
+        if problem := logins.name_problem(name):
+            raise ValueError(f"the {what} {problem}")
+    return probe._replace(host=host, port=port or logins.PORTS[0], login=login)
 
 
 def _authority(text: str) -> tuple[str, int | None]:
