@@ -60,7 +60,7 @@ def _events(path: Path) -> list[tuple[float, ...]]:
 def main() -> None:
     with tempfile.TemporaryDirectory(prefix="gatekeeper-bench-") as folder:
         stage, events = Stage(Path(folder)), Path(folder, "events")
-        program = shutil.copy(costly.__file__, stage.folder / "files")
+        program = str(shutil.copy(costly.__file__, stage.folder / "files"))
         (stage.folder / "files/npm/main").mkdir(parents=True)
         (stage.folder / "files/npm/main/large").write_bytes(npm_document(3000, 100))
         source = start([*LOAD_CORE, _PYTHON, program, "serve", str(stage.folder / "server.pem")])
