@@ -79,7 +79,7 @@ def test_without_a_raw_rule_another_protocol_is_refused_with_a_reason(serve, wor
     accepted = world.tcp_server(greet, 2525)
     daemon = serve("rules: [{name: web, hosts: [raw.forge.test], ports: [2525]}]")
     box = daemon.sandbox()
-    openings = [b"SSH-2.0-client\r\n", b"\0\0\0\x08\x04\xd2\x16/", b"PING\r\n", b""]
+    openings = [b"SSH-2.0-client\r\n", b"AMQP\0\0\x09\x01", b"PING\r\n", b""]
     for opening in openings:
         with box.connect("raw.forge.test", 2525) as sock:
             sock.sendall(opening)
