@@ -1,4 +1,5 @@
 # The image that the Helm chart runs. BASE can be any Debian or Ubuntu whose python3 is 3.12 or newer.
+# Their Python is built with profile-guided optimisation.
 ARG BASE=debian:13-slim
 
 FROM ${BASE} AS system

@@ -3,6 +3,7 @@ PREFIX ?= /usr/local
 # Each worker collects every test, which takes half as long from bytecode. Under sudo, none is written.
 PYTEST = environment="$$(scripts/test-environment)" && \
 	PYTHONDONTWRITEBYTECODE= scripts/as-root "$$environment/bin/pytest" -p no:cacheprovider
+OPTIMISED = environment="$$(scripts/test-environment)" && scripts/as-root "$$environment/bin/python"
 
 .PHONY: demo install docs test test-unit test-slow test-clients test-kubernetes test-service test-boot test-guest bench soak fuzz lint lock
 .PHONY: environment wheels test-packages client-packages
@@ -51,10 +52,10 @@ test-guest: environment
 
 bench: environment
 	@scripts/install-peers
-	scripts/as-root $(BIN)/python -m bench $(ARGS)
+	$(OPTIMISED) -m bench $(ARGS)
 
 soak: environment test-packages
-	scripts/as-root $(BIN)/python -m tests.soak $(ARGS)
+	$(OPTIMISED) -m tests.soak $(ARGS)
 
 fuzz: environment test-packages
 	$(BIN)/pip install --quiet --no-deps --requirement requirements-fuzz.lock

@@ -5,6 +5,8 @@ import errno
 import json
 import os
 import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -24,7 +26,7 @@ def doctor(gatekeeper, *flags, **options):
     checks = {check["name"]: check for check in report["checks"]}
     assert (done.returncode, report["ok"]) == ((1, False) if named(checks, "fail") else (0, True))
     assert all(checks[name]["cure"] for name in named(checks, "fail") | named(checks, "warn"))
-    del checks["podman"], checks["gvisor"]  # which this machine need not have
+    del checks["podman"], checks["gvisor"], checks["interpreter"]  # which this machine need not have
     return checks
 
 
@@ -51,6 +53,27 @@ def test_a_healthy_host_passes_and_is_left_as_it_was(gatekeeper, tmp_path):
     assert {"kernel", "nftables tproxy", "sandbox", "cgroups", "overlay", "state directory"} <= checks.keys()
     assert (list(tmp_path.iterdir()), Path("/proc/self/mountinfo").read_text()) == ([], mounts)
     assert "ok    nftables tproxy" in gatekeeper("doctor").stdout
+
+
+@pytest.mark.parametrize(
+    ("prefix", "options", "state"),
+    [
+        ("/usr", "'--enable-shared'", "ok"),
+        ("/opt/conda", "'--with-lto' '--enable-optimizations'", "ok"),
+        ("/home/dev/.pyenv/versions/3.13.0", "'--enable-shared'", "warn"),
+        ("/usr/local", "", "warn"),
+    ],
+)
+def test_a_python_that_is_not_optimised_is_a_warning(prefix, options, state):
+    assert system.interpreter(prefix, options).state == state
+
+
+def test_doctor_and_the_installer_agree_on_this_python(gatekeeper):
+    [check] = [
+        each for each in json.loads(gatekeeper("doctor", "--json").stdout)["checks"] if each["name"] == "interpreter"
+    ]
+    script = subprocess.run([Path(__file__).parents[2] / "scripts/is-optimised", sys.executable])
+    assert (check["state"], script.returncode) in (("ok", 0), ("warn", 1))
 
 
 def test_a_user_without_cgroups_is_warned_unless_a_limit_is_asked_for(gatekeeper, as_user):

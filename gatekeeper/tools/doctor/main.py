@@ -1,6 +1,8 @@
 """Every check, in an order that lets one be skipped when what it needs has failed."""
 
 import os
+import sys
+import sysconfig
 from pathlib import Path
 
 from gatekeeper.config.state_dir import StateDir
@@ -10,7 +12,8 @@ from gatekeeper.tools.doctor.check import Check
 
 
 def examine(config_file: Path | None, state: StateDir, cgroup_parent: str | None) -> list[Check]:
-    found = [system.version(os.uname().release), *system.installed(), *privileges.checks()]
+    interpreter = system.interpreter(sys.base_prefix, sysconfig.get_config_var("CONFIG_ARGS") or "")
+    found = [system.version(os.uname().release), interpreter, *system.installed(), *privileges.checks()]
 
     def have(*names: str) -> bool:
         return not any(check.name in names and check.state == "fail" for check in found)

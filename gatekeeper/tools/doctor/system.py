@@ -1,4 +1,4 @@
-"""The kernel's version and network features, the system's programs and libraries, and cgroups."""
+"""The kernel's version and network features, the interpreter, the system's programs and libraries, and cgroups."""
 
 import os
 import re
@@ -23,6 +23,14 @@ def version(release: str) -> Check:
     if tuple(map(int, re.findall(r"\d+", release)[:2])) >= _OLDEST:
         return Check("kernel", "ok", f"Linux {release}")
     return Check("kernel", "fail", f"Linux {release} is too old", "Upgrade to Linux 5.12 or newer.")
+
+
+def interpreter(prefix: str, build_options: str) -> Check:
+    """A distribution's Python is optimised, though Debian's does not say so."""
+    if prefix == "/usr" or "--enable-optimizations" in build_options:
+        return Check("interpreter", "ok", f"the Python in {prefix} is optimised")
+    cure = "Install gatekeeper with the distribution's Python or uv's, or one built with --enable-optimizations."
+    return Check("interpreter", "warn", f"the Python in {prefix} is not optimised, so gatekeeper is slower", cure)
 
 
 def _rule(hook: str, rule: str) -> Callable[[], None]:
