@@ -1,6 +1,7 @@
 """The loopback attachment: a route, a ruleset and the listeners, all in the sandbox's own namespace."""
 
 import socket
+from collections.abc import Callable
 from importlib import resources
 from ipaddress import ip_interface
 
@@ -36,7 +37,10 @@ class Loopback:
             raise GatekeeperError(f"--publish: port {port} in the sandbox is one of gatekeeper's own listeners")
         owner = None if request.caller.is_owner else request.caller.uid
         wired = await wiring.inside(
-            request.namespace, owner, lambda: Wired(_wire(policy), namespaces.network_cookie()), Wired
+            request.namespace,
+            owner,
+            lambda: Wired(_wire(policy, nftables.load_before_exit), namespaces.network_cookie()),
+            Wired,
         )
         return wired.listeners, wired.cookie
 
@@ -62,13 +66,13 @@ class Loopback:
         await self._exit_watcher.until_gone(entry, process)
 
 
-def _wire(policy: SandboxPolicy) -> Listeners:
+def _wire(policy: SandboxPolicy, load: Callable[[str], None] = nftables.load) -> Listeners:
     if others := wiring.interfaces():
         raise GatekeeperError(f"it has an interface other than loopback: {', '.join(others)} (see `attach --gateway`)")
 
     # Every port is taken before anything is changed, so that a clash leaves the namespace as it was.
     listeners = Listeners(*wiring.diverted_listeners(), *wiring.loopback_listeners(policy))
-    nftables.load(render(policy))
+    load(render(policy))
     netlink.add_local_default_route(socket.AF_INET)
     netlink.add_loopback_address(_SECOND_IPV4)
     try:

@@ -5,7 +5,7 @@ import pwd
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 from msgspec.structs import replace
@@ -23,6 +23,10 @@ from gatekeeper.sandbox import runtimes
 from gatekeeper.sandbox.notices import InfoReport
 from gatekeeper.sandbox.request import RunRequest
 from gatekeeper.sandbox.spec import WORKSPACE, Account
+
+if TYPE_CHECKING:
+    from gatekeeper.daemon.supervisor.loaded_config import AddFlags
+    from gatekeeper.policy.schema import Config
 
 
 class RunFailed(GatekeeperError):
@@ -113,19 +117,19 @@ def _run(report: InfoReport, config_file: Path | None, state: StateDir, command:
         request, rules["uses"] = agent.request, (*agent.profile.presets, *rules["uses"])
         is_private = is_private or not os.access(state.joined().serve_socket, os.F_OK)
     request.check()
-    config = None
-    if is_private:
-        with imports.lasting():  # a joined run need not wait for this
-            from gatekeeper.sandbox.flags import additions
 
-            base = additions.base(config_file)
+    def configure() -> "tuple[Config, AddFlags]":
+        from gatekeeper.sandbox.flags import additions  # only a private daemon waits for this
+
+        base = additions.base(config_file)
         rules["host_ports"] = [checked("--host-port", values.port_range, text) for text in rules["host_ports"]]
         add_flags = additions.for_run(base, workspace=workspace, **rules)
         add_flags = agent.wrap_flags(add_flags, base) if agent else add_flags
-        config = add_flags(base, ())
+        return add_flags(base, ()), add_flags
+
     try:
         chosen.check_requirements()
-        if config is None:
+        if not is_private:
             state = state.joined()
             _refuse_an_ordinary_users_daemon(state)
             return launcher.run(
@@ -133,7 +137,7 @@ def _run(report: InfoReport, config_file: Path | None, state: StateDir, command:
             )
         from gatekeeper.sandbox.private import private_daemon
 
-        with private_daemon(config, config_file, state, add_flags) as socket:
+        with private_daemon(configure, config_file, state) as socket:
             return launcher.run(agent.request_for(socket) if agent else request, socket, state, report)
     except UsageError:
         raise

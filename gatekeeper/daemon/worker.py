@@ -220,6 +220,8 @@ class _RedactingFormatter(logging.Formatter):
 
 def run_worker[S: WorkerSandbox](confine: Callable[[], None], build: Callable[[socket.socket], Worker[S]]) -> None:
     """Confine this process, then serve until the supervisor, on standard input, goes away."""
+    gc.freeze()
+    gc.enable()  # the forker leaves it off for the imports
     handler = logging.StreamHandler()
     handler.setFormatter(_RedactingFormatter())
     logging.basicConfig(handlers=[handler])

@@ -4,18 +4,10 @@ import asyncio
 import ctypes
 import gc
 import sys
-import sysconfig
 
 _DELAY_SECONDS = 1.0  # so that a crowd that leaves together is cleared up after once
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # glibc's
 _clear_caches = getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache  # the first is from 3.13 on
-
-
-def allocator_settings() -> dict[str, str]:
-    """The variables that choose a worker's allocator. Python's own keeps 1 MiB while one object in it lives."""
-    if not sysconfig.get_config_var("WITH_MIMALLOC"):  # from 3.13 on
-        return {}
-    return {"PYTHONMALLOC": "mimalloc", "MIMALLOC_PURGE_DELAY": "0"}
 
 
 class MemoryTrimmer:

@@ -28,6 +28,11 @@ def load(ruleset: str) -> None:
         pass
 
 
+def load_before_exit(ruleset: str) -> None:
+    """As `load`, for a process that is about to end. Closing libnftables' socket waits some 10 ms for the kernel."""
+    load_owned(ruleset).detach()
+
+
 def load_owned(ruleset: str) -> Descriptor:
     """Load tables that have `flags owner`. They last until the descriptor is closed. Needs a single thread."""
     # libnftables does not give its socket out. That is the first thing it opens, so it gets the lowest free number.

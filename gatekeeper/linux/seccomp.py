@@ -1,5 +1,6 @@
 """System-call filters for the workers and for a sandbox's command."""
 
+import ctypes.util
 import errno
 import os
 import socket
@@ -7,7 +8,7 @@ import stat
 import tempfile
 import termios
 from collections.abc import Iterable
-from functools import partial
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -36,6 +37,8 @@ _CONTROL_REFUSED_CALLS = """
     process_vm_readv process_vm_writev ptrace setns umount2 unshare
 """
 
+_LIBRARIES = {"seccomp": "libseccomp.so.2"}  # with no name, the C library is the one that is loaded
+
 _FCHMODAT2 = 452  # by number, which is the same everywhere: an older libseccomp does not know the name
 _MODE_ARGUMENTS: dict[str | int, int] = {
     **dict.fromkeys(("chmod", "fchmod", "creat", "mknod"), 1),
@@ -51,11 +54,16 @@ _NEW_NAMESPACES = 0x7E020000  # every CLONE_NEW flag that `clone` takes
 _LOW_WORD = 0xFFFFFFFF  # the kernel ignores the upper half of an int argument, so a refusal must too
 
 
+@cache
 def library() -> ModuleType:
+    # The module would run `ldconfig` for each of its two libraries, which the loader finds by these names.
+    search, ctypes.util.find_library = ctypes.util.find_library, lambda name: _LIBRARIES.get(name)
     try:
         import pyseccomp
     except (OSError, RuntimeError):
         raise GatekeeperError("libseccomp is missing. Install it: apt install libseccomp2") from None
+    finally:
+        ctypes.util.find_library = search
     module: ModuleType = pyseccomp
     return module
 

@@ -88,6 +88,7 @@ class Bounds:
     def start_clock(self, process: Descriptor) -> float:
         deadline = time.monotonic() + self.enforced.get("timeout", math.inf)
         if self.watchdog is not None:
+            self.watchdog.renew()
             self.watchdog.end_at(deadline, process)
         return deadline
 
@@ -143,11 +144,25 @@ class Watchdog:
     """A process that removes the cgroups of a killed `run`, and keeps the time while `run` is stopped."""
 
     def __init__(self, cgroups: Sequence[Cgroup]) -> None:
-        self._socket, far = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._cgroups = cgroups
+        self._socket, self._pid = self._fork(is_awaited=False)
+
+    def _fork(self, *, is_awaited: bool) -> tuple[socket.socket, int]:
+        near, far = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with far:
-            self._pid = os.fork()
-            if self._pid == 0:
-                _watch_over(far, cgroups)
+            if (pid := os.fork()) == 0:
+                _watch_over(far, self._cgroups, is_awaited=is_awaited)
+        return near, pid
+
+    def renew(self) -> None:
+        """Replace the process. The old one alone keeps every page that `run` has changed since its fork."""
+        old_socket, old_pid = self._socket, self._pid
+        with suppress(OSError):  # then the old one stays
+            self._socket, self._pid = self._fork(is_awaited=True)
+            self._socket.recv(1)  # it has left the caller's job
+            os.kill(old_pid, signal.SIGKILL)
+            os.waitpid(old_pid, 0)
+            old_socket.close()
 
     def end_at(self, deadline: float, process: Descriptor) -> None:
         socket.send_fds(self._socket, [repr(deadline).encode()], [process.fileno()])
@@ -159,14 +174,17 @@ class Watchdog:
         os.waitpid(self._pid, 0)
 
 
-def _watch_over(sock: socket.socket, cgroups: Sequence[Cgroup]) -> NoReturn:
+def _watch_over(sock: socket.socket, cgroups: Sequence[Cgroup], *, is_awaited: bool) -> NoReturn:
     try:
         os.setsid()
+        signal.set_wakeup_fd(-1)
         syscalls.prctl(syscalls.PR_SET_NAME, b"gk-warden")
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
             signal.signal(number, signal.SIG_IGN)
         # It must hold open neither the caller's streams nor the sockets by which others learn that `run` has gone.
         syscalls.close_all_but([sock.fileno(), *(cgroup.lock.fileno() for cgroup in cgroups)])
+        if is_awaited:
+            sock.send(b".")
         text, processes, _, _ = socket.recv_fds(sock, 64, 1)
         poll = select.poll()
         poll.register(sock, select.POLLIN)

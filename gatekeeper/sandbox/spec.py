@@ -147,7 +147,7 @@ class Spec(Struct, frozen=True):
 
     def covering(self, target: PurePosixPath) -> Mount | None:
         """The mount in which a path of the sandbox lies."""
-        above = (mount for mount in reversed(self.mounts) if mount.target in target.parents)
+        above = (mount for mount in reversed(self.mounts) if mount.target != target and is_in(target, mount.target))
         return max(above, key=lambda mount: len(mount.target.parts), default=None)
 
     def needs_mount(self, copy: Mount) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import signal
 from array import array
 from itertools import groupby
 from pathlib import Path
@@ -108,6 +109,31 @@ def test_each_worker_holds_only_what_it_needs(serve, world):
     assert [role for role in ("supervisor", *WORKERS) if memory_holds(pids[role], signing_key)] == ["supervisor"]
     opened = {path.name for path in open_files(pids["proxy"]) if path.is_relative_to(daemon.state)}
     assert opened == {"audit.jsonl", "violations.jsonl", "records.head"}
+
+
+def test_a_private_runs_forked_workers_share_no_secret_and_die_with_the_supervisor(gatekeeper, world):
+    box = gatekeeper.sandbox("-c", gatekeeper.config(CONFIG))
+    assert box.get("https://api.forge.test/").status == 200
+    assert world.forge.requests[0].headers["Authorization"] == f"Bearer {TOKEN}"
+    named = {status_of(pid)["Name"]: pid for pid in descendants(box.process.pid)}
+    pids = {role: named[f"gk-{role}"] for role in WORKERS}
+    [supervisor] = {int(status_of(pid)["PPid"]) for pid in pids.values()}
+    assert int(status_of(supervisor)["PPid"]) == box.process.pid
+
+    grant_key = bytes.fromhex((gatekeeper.state / "keys/grant.key").read_text().partition(":")[2])
+    assert [role for role in WORKERS if memory_holds(pids[role], TOKEN.encode())] == ["broker"]
+    assert [role for role in WORKERS if memory_holds(pids[role], grant_key)] == ["control"]
+    links = [Path(f"/proc/{pid}/fd/0").readlink() for pid in pids.values()]
+    for link, pid in zip(links, pids.values(), strict=True):
+        assert (capabilities(pid), status_of(pid)["Seccomp"]) == ({0}, "2")
+        assert set(links) & set(open_files(pid)) == {link}
+
+    os.kill(pids["broker"], signal.SIGKILL)
+    eventually(lambda: "the broker process ended with status -9" in box.errors.read_text())
+    eventually(lambda: box.curl("--fail", "https://api.forge.test/").status == 0)
+    os.kill(pids["proxy"], signal.SIGSTOP)  # so it cannot end itself
+    os.kill(supervisor, signal.SIGKILL)
+    eventually(lambda: not any(map(is_running, pids.values())))
 
 
 @pytest.mark.parametrize("rootless", [False, True])

@@ -1,8 +1,12 @@
 """What a run waits for before its command starts. Imports are most of it."""
 
 import re
+import subprocess
+import sys
 
 import pytest
+
+from gatekeeper.daemon import forker
 
 pytestmark = pytest.mark.exec
 
@@ -28,6 +32,14 @@ def test_a_joined_run_imports_nothing_of_a_daemons(gatekeeper):
     heavy = ONLY_FOR_A_FILE | ONLY_FOR_A_DAEMON
     assert not heavy & imported_by(gatekeeper)
     assert heavy <= imported_by(gatekeeper, "-c", gatekeeper.config(RULES))
+
+
+def test_a_private_runs_workers_are_forked_from_code_that_the_proxy_has_anyway():
+    def modules(*names):
+        program = f"import sys, {', '.join(names)}; print(*sys.modules)"
+        return set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
+
+    assert modules(*forker.COMMON) < modules("gatekeeper.daemon.proxy.__main__")
 
 
 def test_a_run_with_no_file_and_no_preset_imports_no_reader_of_either(gatekeeper):

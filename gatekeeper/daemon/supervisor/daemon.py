@@ -28,6 +28,7 @@ from gatekeeper.daemon.supervisor.registry import SandboxRegistry
 from gatekeeper.daemon.supervisor.reloading import ReloadBarrier
 from gatekeeper.daemon.supervisor.sandboxes import Sandboxes
 from gatekeeper.daemon.supervisor.secrets import BROKER_SECTIONS, CHAT_SECTIONS, EXPORT_SECTIONS
+from gatekeeper.daemon.supervisor.spawning import Forker
 from gatekeeper.daemon.supervisor.workers import WorkerId, Workers
 from gatekeeper.ipc.channel import Handlers
 from gatekeeper.ipc.messages import supervisor as messages
@@ -54,10 +55,11 @@ def run_daemon(
     on_ready: Callable[[Path], None],
     lifeline: int | None = None,
     node: str | None = None,
+    forker: Forker | None = None,
 ) -> None:
     """Serve until a signal. A daemon with a lifeline is private, and ends when that descriptor closes.
 
-    `node` is the host's name in the records, if that is not this system's.
+    `node` is the host's name in the records, if that is not this system's. The first workers come from `forker`.
     """
     namespaces.require_privilege()
     nftables.library()
@@ -66,7 +68,7 @@ def run_daemon(
         supervisor = Supervisor(config, source, state, node or socket.gethostname(), private=lifeline is not None)
     except OSError as error:
         raise state.unusable(error) from None
-    asyncio.run(supervisor.run(on_ready, lifeline))
+    asyncio.run(supervisor.run(on_ready, lifeline, forker))
 
 
 class Supervisor:
@@ -184,7 +186,7 @@ class Supervisor:
         as_of, running = time.time(), storage.running_private_daemons(self._state)
         return messages.Begin([daemon for daemon in running if daemon != self._id], as_of)
 
-    async def run(self, on_ready: Callable[[Path], None], lifeline: int | None) -> None:
+    async def run(self, on_ready: Callable[[Path], None], lifeline: int | None, forker: Forker | None) -> None:
         loop = asyncio.get_running_loop()
         health.watch(lambda: self._give_up(GatekeeperError(f"stopped, because {health.fatal}")))
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -192,7 +194,7 @@ class Supervisor:
         if lifeline is not None:
             loop.add_reader(lifeline, self._stop.set)
         try:
-            await self._start()
+            await self._start(forker)
             on_ready(self._socket)
             await self._stop.wait()
         finally:
@@ -210,13 +212,13 @@ class Supervisor:
         if self._fatal is not None:
             raise self._fatal
 
-    async def _start(self) -> None:
+    async def _start(self, forker: Forker | None) -> None:
         self._sandboxes.find_survivors()
         self._publish()
         worker_ids = [_CONTROL, *self._all_of("broker"), *self._all_of("proxy")]
         async with self._reloading:
             async with self._workers.lock:
-                await self._workers.start([*_optional_workers(self._loaded), *worker_ids])
+                await self._workers.start([*_optional_workers(self._loaded), *worker_ids], forker)
             self._tasks.start(self._monitor())
             self._tasks.start(self._checkpoints.run(self._record_writer))
             await self._sandboxes.resume(self._free_by)

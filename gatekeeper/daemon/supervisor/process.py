@@ -6,51 +6,35 @@ import os
 import resource
 import signal
 import socket
-import subprocess
-import sys
 from collections.abc import Sequence
-from pathlib import Path
 
-import gatekeeper
 from gatekeeper.core import limits
 from gatekeeper.core.tasks import until_readable
 from gatekeeper.core.text import printable
+from gatekeeper.daemon.supervisor.spawning import Spawn, execute
 from gatekeeper.ipc.channel import Channel, Handlers
 from gatekeeper.ipc.messages.supervisor import Role
 from gatekeeper.ipc.wire import CallFailed, Done, Message
 from gatekeeper.linux import syscalls
 from gatekeeper.linux.files import Descriptor, socket_pair
-from gatekeeper.linux.memory import allocator_settings
 
 
 class WorkerProcess:
-    """Starts a worker, relays its output, and holds the channel to it.
+    """Starts a worker, relays its output, and holds the channel to it."""
 
-    It is executed afresh rather than forked, so that nothing of the supervisor's environment is in its memory.
-    """
-
-    def __init__(self, role: Role, arguments: Sequence[str], handlers: Handlers) -> None:
+    def __init__(self, role: Role, arguments: Sequence[str], handlers: Handlers, spawn: Spawn = execute) -> None:
         self.role = role
         self.ready = False
         self.status: int | None = None
         self.silent_since: float | None = None
         self._handlers = handlers
         self._blocking: Channel | None = None
-        near, far = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        near, far = socket_pair(socket.SOCK_SEQPACKET)
         # Its output comes through a pipe, so that it never holds the user's terminal.
         reader, writer = map(Descriptor, os.pipe())
-        with far:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-S", "-m", f"gatekeeper.daemon.{role}", *arguments],
-                stdin=far.fileno(),
-                stdout=writer.fileno(),
-                stderr=writer.fileno(),
-                env=_environment(),
-                cwd="/",
-                start_new_session=True,
-            )
+        self._process = spawn(f"gatekeeper.daemon.{role}", arguments, far, writer)
         self.pid = self._process.pid
-        self.channel = Channel(near, role, handlers)
+        self.channel = Channel(near.into_socket(), role, handlers)
         self._output = reader
         os.set_blocking(reader.fileno(), False)
         asyncio.get_running_loop().add_reader(reader.fileno(), self._relay_output)
@@ -112,15 +96,3 @@ def say(text: str) -> None:
         os.write(2, f"gatekeeper: {printable(text)}\n".encode())
     except OSError:
         return  # a closed terminal is no reason to stop guarding
-
-
-def _environment() -> dict[str, str]:
-    # The first entry is the script's folder or the working directory, which a sandbox may have written to.
-    entries = [*sys.path[0 if sys.flags.safe_path else 1 :], str(Path(gatekeeper.__file__).parent.parent)]
-    return {
-        "PYTHONPATH": os.pathsep.join(dict.fromkeys(entry for entry in entries if entry.startswith("/"))),
-        "PYTHONUTF8": "1",
-        **allocator_settings(),
-        "PYTHONDONTWRITEBYTECODE": "1" if sys.dont_write_bytecode else "",
-        **{name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
-    }

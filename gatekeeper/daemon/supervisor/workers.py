@@ -4,13 +4,14 @@ import asyncio
 import socket
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, nullcontext, suppress
 from typing import NamedTuple, Protocol
 
 from gatekeeper.core import limits
 from gatekeeper.core.errors import GatekeeperError
 from gatekeeper.core.tasks import Tasks
 from gatekeeper.daemon.supervisor.process import WorkerProcess, say
+from gatekeeper.daemon.supervisor.spawning import Forker, Spawn, execute
 from gatekeeper.ipc.channel import Handlers
 from gatekeeper.ipc.messages.supervisor import Link, Ping, Pong, Role
 from gatekeeper.ipc.wire import CallFailed, Done, Message
@@ -72,10 +73,11 @@ class Workers:
             if process and process.ready and not process.channel.closed.is_set()
         }
 
-    async def start(self, worker_ids: Sequence[WorkerId]) -> None:
+    async def start(self, worker_ids: Sequence[WorkerId], forker: Forker | None = None) -> None:
         """Starts workers and keeps them running. The caller holds `lock`."""
-        for worker in worker_ids:
-            self._spawn(worker)
+        with closing(forker) if forker else nullcontext():
+            for worker in worker_ids:
+                self._spawn(worker, forker.spawn if forker else execute)
         try:
             for worker in worker_ids:
                 await self._set_up(worker)
@@ -148,9 +150,9 @@ class Workers:
                 failures += 1
         self._give_up(GatekeeperError(f"stopped, because the {worker.role} process could not be set up again"))
 
-    def _spawn(self, worker: WorkerId) -> None:
+    def _spawn(self, worker: WorkerId, spawn: Spawn = execute) -> None:
         self._processes[worker] = WorkerProcess(
-            worker.role, self._setup.arguments(worker), self._setup.handlers(worker)
+            worker.role, self._setup.arguments(worker), self._setup.handlers(worker), spawn
         )
 
     async def _set_up(self, worker: WorkerId) -> None:

@@ -2,6 +2,8 @@
 
 import re
 import stat
+from collections.abc import Callable
+from functools import cache
 
 from gatekeeper.sandbox.review.model import Change
 
@@ -55,11 +57,12 @@ _KEY_FILES = re.compile(
 )
 
 
-def _compiled(patterns: dict[str, str]) -> dict[str, re.Pattern[str]]:
-    return {flag: re.compile(f"(?:^|/)(?:{text})", re.DOTALL) for flag, text in patterns.items()}
+def _compiled(patterns: dict[str, str]) -> Callable[[], dict[str, re.Pattern[str]]]:
+    """On first use, since every run imports this."""
+    return cache(lambda: {flag: re.compile(f"(?:^|/)(?:{text})", re.DOTALL) for flag, text in patterns.items()})
 
 
-_HOST_PATTERNS, _REVIEW_PATTERNS = _compiled(_ON_THE_HOST), _compiled(_FOR_REVIEW)
+_host_patterns, _review_patterns = _compiled(_ON_THE_HOST), _compiled(_FOR_REVIEW)
 
 
 def by_name(path: str, *, is_link: bool = False) -> str | None:
@@ -67,7 +70,7 @@ def by_name(path: str, *, is_link: bool = False) -> str | None:
     folded = path.casefold()
     if is_link and _MAY_LEAD_TO_SETTINGS.search(folded):
         return AGENT_SETTINGS
-    return next((flag for flag, pattern in _HOST_PATTERNS.items() if pattern.search(folded)), None)
+    return next((flag for flag, pattern in _host_patterns().items() if pattern.search(folded)), None)
 
 
 def may_hold_secrets(path: str) -> bool:
@@ -93,5 +96,5 @@ def flags(change: Change) -> list[str]:
 
 def of_file(path: str) -> list[str]:
     """The flags that a file has by its name."""
-    found = [flag for flag, pattern in _REVIEW_PATTERNS.items() if pattern.search(path.casefold())]
+    found = [flag for flag, pattern in _review_patterns().items() if pattern.search(path.casefold())]
     return list(dict.fromkeys([*found, *filter(None, [by_name(path)])]))
