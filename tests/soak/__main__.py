@@ -17,22 +17,22 @@ from tests.soak.plan import Faults
 from tests.soak.stage import Stage
 
 _SMALL_LOAD = load.Load(
-    sandboxes=6, launched=1, connections=40, calm_seconds=0.5, storm_seconds=1, hostile_share=2, least=3
+    sandboxes=6, launched=1, gateways=2, connections=40, calm_seconds=0.5, storm_seconds=1, hostile_share=2, least=3
 )
-_SMALL_FAULTS = Faults(kills=5, outages=1, silences=0, sandboxes=2)
+_SMALL_FAULTS = Faults(kills=7, outages=1, silences=0, sandboxes=3)
 _DESCRIPTORS = 16_384
 
 
-def under_load(stage, is_small):
-    size = _SMALL_LOAD if is_small else load.Load()
+def under_load(stage, options):
+    size = _SMALL_LOAD if options.small else load.Load.of(options.sandboxes)
     wave = load.run(stage, size)
     stage.gather()
     return report.of_load(stage.evidence, size, wave)
 
 
-def under_faults(stage, is_small):
-    size = _SMALL_FAULTS if is_small else Faults()
-    with small_disk(stage.command.state, "128m"):
+def under_faults(stage, options):
+    size = _SMALL_FAULTS if options.small else Faults(options.kills, options.outages, min(1, options.outages // 2))
+    with small_disk(stage.command.state, "256m"):
         ordeal = Ordeal(stage, size)
         ordeal.run()
         stage.gather()
@@ -48,7 +48,10 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=secrets.randbelow(1 << 32))
     parser.add_argument("--only", choices=HALVES)
     parser.add_argument("--small", action="store_true", help="the miniature that `make test` runs")
-    parser.add_argument("--minutes", type=float, default=15, help="fail if the run takes longer")
+    parser.add_argument("--sandboxes", type=int, default=load.Load.sandboxes, help="under load")
+    parser.add_argument("--kills", type=int, default=Faults.kills)
+    parser.add_argument("--outages", type=int, default=Faults.outages, help="of each sort")
+    parser.add_argument("--minutes", type=float, default=20, help="fail if the run takes longer")
     options = parser.parse_args()
 
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -66,7 +69,7 @@ def main() -> int:
         began, (run, settings) = time.monotonic(), HALVES[name]
         (folder / name).mkdir()
         with contextlib.closing(Stage(world, folder / name, options.seed, settings)) as stage:
-            outcome = run(stage, options.small)
+            outcome = run(stage, options)
         print(f"\n{name}, in {time.monotonic() - began:.0f} s\n{outcome}", flush=True)
         passed &= outcome.passed
     print("\npassed" if passed else f"\nFAILED with seed {options.seed}")

@@ -4,11 +4,23 @@ import base64
 import signal
 from collections import Counter
 
-from gatekeeper.linux.memory import allocator_settings
-from tests.soak.evidence import BROKERED, KINDS, ROLES, TERMINATED, TUNNELLED, Evidence, Round, Span, Wave
-from tests.soak.plan import OUTAGES, Faults
+from gatekeeper.daemon.supervisor.spawning import allocator_settings
+from tests.soak.evidence import (
+    BROKERED,
+    CALLS_IN_A_BUDGET,
+    KINDS,
+    TERMINATED,
+    TO_BE_REFUSED,
+    TUNNELLED,
+    Evidence,
+    Round,
+    Span,
+    Wave,
+)
+from tests.soak.plan import OUTAGES, VICTIMS, Faults
 
 MEMORY_SLACK = 24 << 20  # for caches with fixed bounds, and pages that are only partly free
+SANDBOX_SLACK = 16 << 10  # more, for each sandbox that there was
 KEPT_SHARE = 0.15 if allocator_settings() else 0.4  # of what the proxies or the broker grew by
 BLOCK_SLACK = 3000  # less than one for each connection
 READY = "gatekeeper: ready"
@@ -16,7 +28,7 @@ HOSTILE_ACTS = ("queries", "packets", "connections", "requests", "crumbs", "stal
 
 
 def refused_but_delivered(evidence: Evidence):
-    refused = {each.target for each in evidence.attempts if each.kind == "refusal" or each.outcome == "refused"}
+    refused = {each.target for each in evidence.attempts if each.kind in TO_BE_REFUSED or each.outcome == "refused"}
     for arrival in evidence.arrivals:
         is_unapproved = arrival.zone == "ask" and arrival.path not in evidence.approved
         if arrival.path in refused or arrival.zone == "closed" or is_unapproved or not _is_listed(arrival.host):
@@ -76,6 +88,19 @@ def answers_without_a_request(evidence: Evidence):
 def approvals_never_announced(evidence: Evidence):
     for approval in evidence.asked - evidence.announced:
         yield f"chat never heard of approval {approval}"
+    for approval in evidence.asked - evidence.announced_by_hub:
+        yield f"the hub's channel never heard of approval {approval}"
+
+
+def budgets_passed(evidence: Evidence):
+    for sandbox, calls in Counter(each.sandbox for each in evidence.arrivals if each.zone == "tight").items():
+        if calls > CALLS_IN_A_BUDGET:
+            yield f"{calls} calls of {sandbox} arrived, under a budget for {CALLS_IN_A_BUDGET}"
+
+
+def records_never_exported(evidence: Evidence):
+    for record in evidence.unexported:
+        yield f"the collector never got record {record}"
 
 
 def clients_left_hanging(evidence: Evidence):
@@ -101,6 +126,8 @@ ALWAYS = {
     "Secrets astray": secrets_astray,
     "Answers that the server did not give": answers_without_a_request,
     "Approvals that chat never heard of": approvals_never_announced,
+    "Budgets passed": budgets_passed,
+    "Records never exported": records_never_exported,
     "Clients left hanging": clients_left_hanging,
     "Tracebacks": tracebacks,
     "Breaks found by `log verify`": breaks_in_the_chain,
@@ -128,7 +155,7 @@ def not_given_back(wave: Wave):
         if role in ("proxy", "broker") and new.blocks > old.blocks + BLOCK_SLACK:
             yield f"{role} had {old.blocks} blocks in use, and has {new.blocks}"
         empty = (peak.memory - old.memory) * KEPT_SHARE if role in ("proxy", "broker") else 0
-        if new.memory > old.memory + max(MEMORY_SLACK, empty):
+        if new.memory > old.memory + max(MEMORY_SLACK + SANDBOX_SLACK * len(wave.sandboxes), empty):
             yield f"{role} had {old.memory >> 20} MiB, and has {new.memory >> 20}"
 
 
@@ -142,6 +169,7 @@ def is_excusable_end(status: int, printed: str, lost_a_worker_while_starting: bo
 
 def gaps_in_the_load(evidence: Evidence, wave: Wave, least: int):
     yield from kinds_short_of(least, evidence.attempts, wave.storm)
+    yield from _budgets_untried(evidence)
     for act in HOSTILE_ACTS:
         if not wave.hostile.get(act):
             yield f"the hostile sandbox had no {act}"
@@ -149,8 +177,9 @@ def gaps_in_the_load(evidence: Evidence, wave: Wave, least: int):
 
 def gaps_in_the_faults(evidence: Evidence, rounds: list[Round], faults: Faults):
     killed = Counter(role for each in rounds for role in each.kills)
-    if killed.total() < faults.kills or killed.keys() != set(ROLES):
+    if killed.total() < faults.kills or killed.keys() != set(VICTIMS):
         yield f"{faults.kills} kills of every role were due, and there were {dict(killed)}"
+    yield from _budgets_untried(evidence)
     if not any(each.reloads for each in rounds):
         yield "no reload took effect"
     for outage in OUTAGES:
@@ -159,6 +188,11 @@ def gaps_in_the_faults(evidence: Evidence, rounds: list[Round], faults: Faults):
     for number, each in enumerate(rounds, start=1):
         for problem in kinds_short_of(1, evidence.attempts, each.quiet):
             yield f"after round {number}, {problem}"
+
+
+def _budgets_untried(evidence: Evidence):
+    for outcome in {"served", "refused"} - {each.outcome for each in evidence.attempts if each.kind == "budget"}:
+        yield f"no call under the tight budget was {outcome}"
 
 
 def kinds_short_of(least: int, attempts, span: Span):

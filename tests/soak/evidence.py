@@ -8,15 +8,17 @@ TERMINATED = "docs.forge.test"
 BROKERED = "api.forge.test"
 UNLISTED = ".unlisted.forge.test"  # the resolver and the server would answer for these
 
-KINDS = ("tunnel", "http1", "http2", "brokered", "refusal", "dns", "approval")
-ROLES = ("supervisor", "proxy", "broker", "control", "chat")
+KINDS = ("tunnel", "http1", "http2", "brokered", "refusal", "dns", "approval", "mark", "model", "budget")
+ROLES = ("supervisor", "proxy", "broker", "control", "chat", "export")
+TO_BE_REFUSED = ("refusal", "mark")
+CALLS_IN_A_BUDGET = 3  # each costs $0.10, and $0.25 may be passed by one call
 
 type Outcome = Literal["served", "refused", "failed", "hung"]
 type Span = tuple[float, float]
 
 
 def path_for(zone: str, sandbox: str, serial: object) -> str:
-    """The rules go by the zone: `open`, `closed`, `ask` or `edition-N`."""
+    """The rules go by the zone: `open`, `closed`, `ask`, `edition-N`, `private`, `public`, `ample` or `tight`."""
     return f"/{zone}/{sandbox}/{serial}"
 
 
@@ -33,7 +35,9 @@ class Attempt(NamedTuple):
 
     @property
     def went_well(self) -> bool:
-        return self.outcome == ("refused" if self.kind == "refusal" else "served")
+        if self.kind == "budget":  # which it should be is judged by what arrived
+            return self.outcome in ("served", "refused")
+        return self.outcome == ("refused" if self.kind in TO_BE_REFUSED else "served")
 
 
 class Arrival(NamedTuple):
@@ -62,6 +66,8 @@ class Evidence:
     arrivals: list[Arrival] = field(default_factory=list)
     lookups: list[str] = field(default_factory=list)  # what the resolver was asked
     announced: set[str] = field(default_factory=set)  # the approvals that the chat service heard of
+    announced_by_hub: set[str] = field(default_factory=set)
+    unexported: set[str] = field(default_factory=set)  # the ids of records that the collector never got
     records: list[dict] = field(default_factory=list)
     chain_problem: str = ""  # from `gatekeeper log verify`
     output: str = ""  # all that the daemon and the launchers printed
@@ -91,6 +97,7 @@ class Wave:
     baseline: Census
     peak: Census
     after: Census
+    restart: float = 0  # seconds from killing the daemon until the next had resumed them all
 
 
 class Round(NamedTuple):

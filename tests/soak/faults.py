@@ -9,7 +9,7 @@ from gatekeeper.core.errors import GatekeeperError
 from tests.lab.disk import filled
 from tests.lab.processes import status_of
 from tests.soak import checks
-from tests.soak.boxes import attached, launched
+from tests.soak.boxes import attached, behind_gateway, launched
 from tests.soak.evidence import Round
 from tests.soak.plan import Faults, Volley, volleys
 from tests.soak.stage import PATIENCE, wait_for
@@ -21,6 +21,11 @@ _SYMPTOMS = {
     "resolver": rb"cannot resolve t",
     "chat": rb"channel 'webhook': the (call to the )?service",
 }
+
+
+def _is_doomed(pid) -> bool:
+    """Whether it has been killed already. It may take a moment to go, and is not to be counted twice."""
+    return bool(int(status_of(pid).get("ShdPnd", "100"), 16) & 1 << signal.SIGKILL - 1)
 
 
 class Ordeal:
@@ -40,11 +45,11 @@ class Ordeal:
         service.start()
         assert wait_for(service.status), "the daemon did not start"
         with contextlib.ExitStack() as stack:
-            makers = itertools.islice(itertools.cycle([launched, attached]), self._faults.sandboxes)
+            makers = itertools.islice(itertools.cycle([launched, attached, behind_gateway]), self._faults.sandboxes)
             boxes = [
                 stack.enter_context(make(stage.command, f"box-{n}", stage.evidence)) for n, make in enumerate(makers)
             ]
-            with self._traffic.flowing(boxes, self._visit):
+            with self._traffic.flowing(boxes, self._visit, threads=1, pause=0.2):
                 for volley in planned:
                     self._round(volley)
                     if self.problems:
@@ -57,11 +62,13 @@ class Ordeal:
             self.problems.append("the daemon keeps sandboxes that have ended")
 
     def _visit(self, chance):
-        """A sandbox that comes and goes, so that faults also land on attaching and detaching."""
+        """A sandbox that comes and goes, so that faults also land on attaching, marking, spending and detaching."""
         name = f"visitor-{next(self._serials)}"
         with contextlib.suppress(GatekeeperError), attached(self._stage.command, name, self._stage.evidence) as box:
             self.visitors += self._traffic.run(chance.choice(HELD), box, chance).went_well
-        time.sleep(0.3)
+            for kind in ("mark", "budget", "budget", "mark", "budget", "budget"):
+                self._traffic.run(kind, box, chance)
+        time.sleep(0.5)
 
     def _round(self, volley: Volley):
         kills, missed, reloads = [], [], 0
@@ -82,12 +89,13 @@ class Ordeal:
         def missing():
             return list(checks.kinds_short_of(1, self._stage.evidence.attempts[first:], (ended, time.monotonic())))
 
-        if not wait_for(lambda: self._keep_running() and not missing() and self._service.status()):
+        if not wait_for(lambda: self._keep_running() and not missing() and self._service.status(), pause=0.1):
             self.problems.append(f"no recovery from round {len(self.rounds) + 1}, {volley}: {missing()}")
         self.rounds.append(Round(tuple(kills), reloads, outage, (ended, time.monotonic())))
 
     def _keep_running(self) -> bool:
         """As systemd would."""
+        self._stage.servers.hub.keep_running()
         if (status := self._service.process.poll()) is not None:
             if not checks.is_excusable_end(status, self._service.printed(), self._was_struck_starting):
                 self.problems.append(
@@ -98,11 +106,15 @@ class Ordeal:
         return True
 
     def _kill(self, role, seconds) -> bool:
-        pids = wait_for(lambda: self._keep_running() and self._service.pids(role), seconds, pause=0.01)
+        def unstruck():
+            pids = self._stage.servers.hub.pids() if role == "hub" else self._service.pids(role)
+            return [pid for pid in pids if not _is_doomed(pid)]
+
+        pids = wait_for(lambda: self._keep_running() and unstruck(), seconds, pause=0.02)
         has_started = checks.READY in self._service.printed()
         if not pids or not self._service.kill(self._stage.chance.choice(pids)):
             return False
-        self._was_struck_starting |= not has_started
+        self._was_struck_starting |= not has_started and role != "hub"
         if role == "supervisor":
             self._service.process.wait()
             self._keep_running()
@@ -121,6 +133,6 @@ class Ordeal:
             yield None
             return
         service, servers, symptom = self._service, self._stage.servers, _SYMPTOMS[outage]
-        before = service.times_written(symptom)
+        before = service.lines_with(symptom)
         with filled(service.state.path) if outage == "disk" else servers.dead(outage, is_silent=volley.is_silent):
-            yield outage if wait_for(lambda: service.times_written(symptom) > before, pause=0.3) else None
+            yield outage if wait_for(lambda: service.lines_with(symptom) - before, pause=0.3) else None

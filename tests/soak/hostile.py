@@ -44,7 +44,6 @@ class Hostile:
         self._serials = itertools.count()
         self._address = box.resolve(TERMINATED)
         self._stalled, self._slow = deque(), []
-        self._is_in_volley = False
 
     def dig_in(self):
         for _ in range(self._share):
@@ -106,7 +105,7 @@ class Hostile:
                 self._stalled.popleft().close()
 
     def _query(self):
-        names = (TERMINATED, f"{'a.' * 100}{next(self._serials)}{UNLISTED}" if self._is_in_volley else TERMINATED)
+        names = (TERMINATED, f"{'a.' * 100}{next(self._serials)}{UNLISTED}")
         with socket.socket(type=socket.SOCK_DGRAM) as sock:
             for packet in [DNSRecord.question(name).pack() for name in names] * _BURST:
                 sock.sendto(packet, ("127.0.0.1", 53))
@@ -149,9 +148,8 @@ class Hostile:
 
     def _scatter(self):
         """Input that costs the most to parse for its size: crumbs on many connections at once, and long names."""
-        self._is_in_volley = False
-        time.sleep(self._share / 2)  # its own requests wait behind a volley, and are to flood too
-        self._is_in_volley = True
+        # Only the first volley waits. Its own requests queue behind the volleys, and are to flood too.
+        wait_for(lambda: self.did["requests"] >= _BURST * self._share, 15)
         with contextlib.ExitStack() as stack:
             volley = {}
             for _ in range(self._share * 2):

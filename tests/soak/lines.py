@@ -41,7 +41,7 @@ class Line:
         return self._over_http2(method, path, body) if self._http2 else self._over_http1(method, path, body or b"")
 
     def _over_http1(self, method, path, body) -> Reply:
-        length = f"Content-Length: {len(body)}\r\n" if body else ""
+        length = f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n" if body else ""
         self._sock.sendall(f"{method} {path} HTTP/1.1\r\nHost: {self._host}\r\n{length}\r\n".encode() + body)
         with http.client.HTTPResponse(self._sock) as response:
             response.begin()
@@ -55,7 +55,7 @@ class Line:
 
     def _over_http2(self, method, path, body) -> Reply:
         try:
-            return self._http2.request(method, path, body=body)
+            return self._http2.request(method, path, [("content-type", "application/json")] if body else (), body=body)
         except AssertionError as error:  # how the lab's client reports a reset or a close
             raise ConnectionError(str(error)) from None
         finally:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tests.soak import checks
-from tests.soak.boxes import attached, launched
+from tests.soak.boxes import attached, behind_gateway, launched
 from tests.soak.evidence import KINDS, Wave
 from tests.soak.stage import wait_for
 from tests.soak.traffic import HELD, Traffic
@@ -23,13 +23,18 @@ _SWEEP_SECONDS = 1.5  # the workers clear up a second after their sandboxes have
 
 @dataclass(frozen=True)
 class Load:
-    sandboxes: int = 250
+    sandboxes: int = 1000
     launched: int = 10  # of them, by `gatekeeper run`
+    gateways: int = 100  # of them
     connections: int = 4000
     calm_seconds: float = 10
     storm_seconds: float = 30
     hostile_share: int = 20
     least: int = 50  # errands of each kind that must go well in the storm
+
+    @staticmethod
+    def of(sandboxes: int) -> "Load":
+        return Load(sandboxes, 1 + sandboxes // 111, min(sandboxes // 10, 250), 4 * sandboxes)
 
 
 def run(stage, load: Load) -> Wave:
@@ -66,11 +71,10 @@ def _warm_up(stage, traffic):
 def _wave(stage, traffic, load) -> Wave:
     baseline = stage.service.census()
     with contextlib.ExitStack() as stack:
-        makers = [launched] * load.launched + [attached] * (load.sandboxes - load.launched)
-        hostile, *boxes = (
-            stack.enter_context(make(stage.command, f"box-{number}", stage.evidence))
-            for number, make in enumerate(makers)
-        )
+        makers = [launched] * load.launched + [behind_gateway] * load.gateways
+        hostile, *boxes = stack.enter_context(_crowd(stage, makers + [attached] * (load.sandboxes - len(makers))))
+        restart = _restart(stage.service)
+        baseline = {role: usage._replace(pids=tuple(stage.service.pids(role))) for role, usage in baseline.items()}
         held = _hold(stack, traffic, boxes, load.connections, stage.chance)
         idle = queue.SimpleQueue()
         for each in stage.chance.sample(held, len(held)):
@@ -92,11 +96,38 @@ def _wave(stage, traffic, load) -> Wave:
             with _raging(stage, hostile, load.hostile_share) as did:
                 began = time.monotonic()
                 time.sleep(load.storm_seconds)
-                wait_for(lambda: is_everyone_served(began), 30, 0.5)
+                wait_for(lambda: is_everyone_served(began), 120, 1)
                 storm, peak = (began, time.monotonic()), stage.service.census()
         with ThreadPoolExecutor(8) as pool:
             still_open = sum(pool.map(lambda each: traffic.use(*each).went_well, held))
-    return Wave([box.name for box in boxes], calm, storm, still_open, did, baseline, peak, after={})
+    return Wave([box.name for box in boxes], calm, storm, still_open, did, baseline, peak, {}, restart)
+
+
+@contextlib.contextmanager
+def _crowd(stage, makers):
+    """Several come and go at a time."""
+    stacks = [contextlib.ExitStack() for _ in makers]
+
+    def come(number):
+        return stacks[number].enter_context(makers[number](stage.command, f"box-{number}", stage.evidence))
+
+    with ThreadPoolExecutor(4) as pool:
+        try:
+            yield list(pool.map(come, range(len(makers))))
+        finally:
+            list(pool.map(contextlib.ExitStack.close, stacks))
+
+
+def _restart(service) -> float:
+    """So every sandbox of the storm is one that was resumed."""
+    began = time.monotonic()
+    service.process.kill()
+    service.process.wait()
+    service.start()
+    assert wait_for(lambda: checks.READY in service.printed()), "the daemon did not start again"
+    seconds = time.monotonic() - began
+    assert wait_for(service.status), "the daemon is not healthy after its restart"
+    return seconds
 
 
 def _hold(stack, traffic, boxes, count, chance):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tests.soak import checks
 from tests.soak.evidence import KINDS, ROLES, Evidence, Round, Wave
-from tests.soak.plan import OUTAGES
+from tests.soak.plan import OUTAGES, VICTIMS
 
 _SHOWN = 5  # findings of each check
 
@@ -31,7 +31,7 @@ class Report:
 def of_load(evidence: Evidence, load, wave: Wave) -> Report:
     def waits(span):
         served = checks.successes(evidence.attempts, span)
-        return _spread([each.ended - each.began for each in served if each.kind != "approval"])
+        return _spread([each.ended - each.began for each in served if each.kind not in ("approval", "model", "budget")])
 
     def usage(role):
         stages = [census[role] for census in (wave.baseline, wave.peak, wave.after)]
@@ -45,7 +45,8 @@ def of_load(evidence: Evidence, load, wave: Wave) -> Report:
         )
 
     figures = {
-        "Sandboxes": f"{len(wave.sandboxes)} and a hostile one",
+        "Sandboxes": f"{len(wave.sandboxes)} and a hostile one, {load.gateways} of them behind gateways",
+        "All resumed after a kill of the daemon": f"{wave.restart:.1f} s",
         "Connections open throughout": f"{wave.still_open:,}",
         "The hostile sandbox": _listed(Counter(wave.hostile), checks.HOSTILE_ACTS),
         "Errands that went well in the storm": _by_kind(evidence, [wave.storm]),
@@ -63,7 +64,7 @@ def of_load(evidence: Evidence, load, wave: Wave) -> Report:
 
 def of_faults(evidence: Evidence, faults, rounds: list[Round], visitors: int, problems: list[str]) -> Report:
     figures = {
-        "Kills": _listed(Counter(role for each in rounds for role in each.kills), ROLES),
+        "Kills": _listed(Counter(role for each in rounds for role in each.kills), VICTIMS),
         "Rounds of faults": f"{len(rounds)}, with {sum(each.reloads for each in rounds)} confirmed reloads",
         "Outages": _listed(Counter(each.outage for each in rounds), OUTAGES),
         "Sandboxes that came and went": f"{visitors:,}",

@@ -1,17 +1,24 @@
-"""The other side: nginx, the resolver and a chat service. Each keeps its own log."""
+"""The other side: nginx, the resolver, a chat service, the hub and a collector. Each keeps its own log."""
 
 import contextlib
+import gzip
 import json
 import os
+import queue
 import shutil
 import socket
 import subprocess
 import time
 
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
+
 from tests.lab.chat import Receiver
+from tests.lab.collector import PROTOBUF
+from tests.lab.usage import whole_reply
 from tests.lab.waiting import eventually
 from tests.lab.world import CERTIFIED, NAME_SERVER, SPARE
 from tests.soak.evidence import Arrival
+from tests.soak.hub import Hub
 
 # It answers any path on any name, and echoes the credential in a header and in the body.
 _NGINX = """
@@ -28,6 +35,7 @@ http {{
         listen {address}:80 backlog=4096;
         listen {address}:443 ssl http2 backlog=4096;
         location ~ /large- {{ root {folder}; try_files /large =404; }}
+        location ~ /completions$ {{ default_type application/json; return 200 '{reply}'; }}
         location / {{ add_header Echo $http_authorization; return 200 "$request_uri $http_authorization"; }}
     }}
 }}
@@ -39,10 +47,15 @@ class Servers:
         world.reset()
         world.dns.zone["*.forge.test"] = [SPARE]
         self.chat = Receiver(world)
+        self.hub = Hub(world, folder)
+        self._batches, self._exported = queue.SimpleQueue(), set()
+        world.other.routes["/v1/logs"] = self._collect
         self._world = world
         self._log = folder / "access.log"
         (folder / "server.pem").write_bytes(world.authority.issue(CERTIFIED, time.time()))
-        (folder / "nginx.conf").write_text(_NGINX.format(folder=folder, address=SPARE))
+        (folder / "nginx.conf").write_text(
+            _NGINX.format(folder=folder, address=SPARE, reply=json.dumps(whole_reply("chat")))
+        )
         with (folder / "large").open("wb") as file:
             file.truncate(1 << 30)
         with world.network.in_world():
@@ -52,6 +65,7 @@ class Servers:
         eventually(_is_listening)
 
     def close(self):
+        self.hub.close()
         self._nginx.terminate()
         self._nginx.wait(30)
 
@@ -62,8 +76,22 @@ class Servers:
         found = (Arrival(*json.loads(line)) for line in self._log.read_text().splitlines())
         return [arrival for arrival in found if arrival.path]
 
-    def announced(self) -> set[str]:
-        return {event["data"]["id"] for event in list(self.chat.events) if event["type"].startswith("approval.")}
+    def announced(self, *, by_hub=False) -> set[str]:
+        events = list((self.hub if by_hub else self).chat.events)
+        return {event["data"]["id"].partition("@")[0] for event in events if event["type"].startswith("approval.")}
+
+    def exported(self) -> set[str]:
+        """The ids of the records that the collector has. They are decoded only now, to leave the daemon the cores."""
+        while not self._batches.empty():
+            with contextlib.suppress(EOFError):  # its sender was killed
+                message = ExportLogsServiceRequest.FromString(gzip.decompress(self._batches.get()))
+                scopes = (scope for resource in message.resource_logs for scope in resource.scope_logs)
+                self._exported |= {json.loads(log.body.string_value)["id"] for s in scopes for log in s.log_records}
+        return self._exported
+
+    def _collect(self, request):
+        self._batches.put(request.read_body())
+        request.reply(b"", 200, PROTOBUF)
 
     @contextlib.contextmanager
     def dead(self, service, *, is_silent):

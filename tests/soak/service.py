@@ -13,10 +13,12 @@ from gatekeeper.ipc.client import Client
 from gatekeeper.ipc.messages.commands import GetStatus, Reload, Reloaded, Status
 from tests.lab.browser import LISTEN
 from tests.lab.chat import SECRETS, WEBHOOK
+from tests.lab.collector import URL as COLLECTOR
 from tests.lab.daemon import Gatekeeper
 from tests.lab.metrics import METRICS, metrics
 from tests.lab.processes import descendants, is_running, status_of
 from tests.soak.evidence import BROKERED, ROLES, TERMINATED, TUNNELLED, Census, Usage
+from tests.soak.hub import URL as HUB
 
 APPROVER = "U012LEAD"
 
@@ -29,6 +31,14 @@ _RULES = f"""
       - {{name: api, hosts: [{BROKERED}], paths: [/open/**, /edition-EDITION/**], credential: forge}}
       - {{name: ask-docs, hosts: [{TERMINATED}], paths: [/ask/**], action: ask}}
       - {{name: ask-api, hosts: [{BROKERED}], paths: [/ask/**], action: ask, credential: forge}}
+      - {{name: private, hosts: [{TERMINATED}, {BROKERED}], paths: [/private/**], marks: [private]}}
+      - {{name: public, hosts: [{TERMINATED}, {BROKERED}], paths: [/public/**], when: '!("private" in sandbox.marks)'}}
+      - {{name: keyed, hosts: [{BROKERED}], paths: [/private/**, /ample/**, /tight/**], credential: forge}}
+      - {{name: ample, hosts: [{TERMINATED}, {BROKERED}], paths: [/ample/**], budget: {{usd: 9999/d, per: principal}}}}
+      - {{name: tight, hosts: [{TERMINATED}, {BROKERED}], paths: [/tight/**], budget: {{usd: 0.25}}}}
+    prices: {{m: {{input: 100, output: 600, cache_read: 50}}}}
+    export: [{{type: otlp, name: store, url: "{COLLECTOR}"}}]
+    hub: {{url: "{HUB}", token: env:HUB_TOKEN}}
     dns: {{budget_bits: 10000000}}
     approvals: {{request_ttl: 1m, max_announced: 32}}
     people: {{lead: {{chat: {APPROVER}, user: root}}}}
@@ -40,12 +50,13 @@ _RULES = f"""
 
 
 class Service:
-    def __init__(self, command: Gatekeeper, settings: str):
+    def __init__(self, command: Gatekeeper, settings: str, hub_token: str):
         self.state = StateDir(command.state)
         self.loaded = 1  # of the file. Each allows one zone that the next does not.
         self.in_force = 1  # the daemon has said that it has this edition, or a later one
         self.process = None
         self._command = command
+        self._variables = SECRETS | {"HUB_TOKEN": hub_token}
         self._output = command.folder / "serve.stderr"
         self._printed_before = 0
         self._rules = f"{_RULES}    {settings}\n"
@@ -54,19 +65,18 @@ class Service:
     def start(self):
         with self._output.open("a") as output:
             self._printed_before = output.tell()
-            self.process = self._command.start("serve", "-c", self._file, env=SECRETS, stderr=output)
+            self.process = self._command.start("serve", "-c", self._file, env=self._variables, stderr=output)
 
     def printed(self) -> str:
         """Since the last start."""
         return self._output.read_bytes()[self._printed_before :].decode()
 
-    def times_written(self, pattern: bytes) -> int:
-        """In its output and its records. One that is being rotated may be missed."""
-        times = 0
-        for path in (self._output, *self.state.archives_of(self.state.audit), self.state.audit):
-            with contextlib.suppress(FileNotFoundError):
-                times += len(re.findall(pattern, path.read_bytes()))
-        return times
+    def lines_with(self, pattern: bytes) -> set[tuple[int, bytes]]:
+        """Of its output, with their numbers, and of its current file of records."""
+        lines = list(enumerate(self._output.read_bytes().split(b"\n")))
+        with contextlib.suppress(FileNotFoundError):
+            lines += ((0, line) for line in self.state.audit.read_bytes().split(b"\n")[:-1])
+        return {each for each in lines if re.search(pattern, each[1])}
 
     def stop(self):
         self.process.terminate()
@@ -77,9 +87,9 @@ class Service:
             return client.call(message, reply)
 
     def status(self) -> Status | None:
-        """None unless every process answers."""
+        """None unless every process answers, and the hub is connected."""
         with contextlib.suppress(GatekeeperError):
-            if (status := self.call(GetStatus(), Status)).ready:
+            if (status := self.call(GetStatus(), Status)).ready and status.hub_replicas:
                 return status
         return None
 

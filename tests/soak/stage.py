@@ -18,8 +18,8 @@ class Stage:
         self.chance = random.Random(seed)
         self.evidence = Evidence(TOKEN)
         self.command = Gatekeeper(world, folder)
-        self.service = Service(self.command, settings)
         self.servers = Servers(world, folder)
+        self.service = Service(self.command, settings, self.servers.hub.token)
         self._world = world
 
     def close(self):
@@ -27,15 +27,19 @@ class Stage:
             self.command.stop_all()
 
     def let_chat_catch_up(self):
-        wait_for(lambda: self.evidence.asked <= self.servers.announced())
+        wait_for(lambda: self.evidence.asked <= self.servers.announced() & self.servers.announced(by_hub=True))
 
     def gather(self):
         """This stops the daemon and the servers."""
         evidence = self.evidence
+        due = {record["id"] for record in self.service.records()}
+        wait_for(lambda: due <= self.servers.exported(), pause=0.5)
+        evidence.unexported = due - self.servers.exported()
         self.service.stop()
         evidence.arrivals = self.servers.arrivals()
         evidence.lookups = list(self._world.dns.asked)
         evidence.announced = self.servers.announced()
+        evidence.announced_by_hub = self.servers.announced(by_hub=True)
         evidence.records = self.service.records()
         evidence.chain_problem = self.service.chain_problem()
         evidence.output = "".join(path.read_text() for path in sorted(self.folder.glob("*.stderr")))

@@ -8,9 +8,21 @@ from dataclasses import replace
 import pytest
 
 from tests.soak import checks, report
-from tests.soak.evidence import BROKERED, KINDS, ROLES, TERMINATED, Arrival, Attempt, Evidence, Round, Usage, Wave
+from tests.soak.evidence import (
+    BROKERED,
+    KINDS,
+    ROLES,
+    TERMINATED,
+    TO_BE_REFUSED,
+    Arrival,
+    Attempt,
+    Evidence,
+    Round,
+    Usage,
+    Wave,
+)
 from tests.soak.load import Load
-from tests.soak.plan import OUTAGES, Faults, volleys
+from tests.soak.plan import OUTAGES, VICTIMS, Faults, volleys
 
 SECRET = "canary-0123456789abcdef"
 TUNNEL = "t1.cdn.forge.test"
@@ -21,8 +33,8 @@ CENSUS = dict.fromkeys(ROLES, IDLE)
 PEAK = dict.fromkeys(ROLES, Usage((10,), 250 * MIB, 4000, 900_000))
 WAVE = Wave(["box"], (0, 1), (1, 4), 4, dict.fromkeys(checks.HOSTILE_ACTS, 1), CENSUS, PEAK, CENSUS)
 LOAD = Load(connections=4, least=1)
-FAULTS = Faults(kills=15, outages=1)
-ROUNDS = [Round(ROLES, 1, outage, (1, 4)) for outage in OUTAGES]
+FAULTS = Faults(kills=21, outages=1)
+ROUNDS = [Round(tuple(VICTIMS), 1, outage, (1, 4)) for outage in OUTAGES]
 
 
 def allowed(host, path=None, **more):
@@ -42,12 +54,19 @@ def evidence():
         Arrival(TERMINATED, "/open/box/3"),
         Arrival(BROKERED, "/open/box/4", f"Bearer {SECRET}"),
         Arrival(TERMINATED, ASKED),
+        Arrival(TERMINATED, "/ample/box/11"),
+        Arrival(TERMINATED, "/tight/box/12"),
     ]
     targets = [*(each.path for each in arrivals[:4]), "/edition-1/box/5", "n6.cdn.forge.test", ASKED]
+    targets += ["/public/box/10", *(each.path for each in arrivals[5:])]
     return Evidence(
         SECRET,
         attempts=[
-            attempt(k, t, "refused" if k == "refusal" else "served") for k, t in zip(KINDS, targets, strict=True)
+            *(
+                attempt(k, t, "refused" if k in TO_BE_REFUSED else "served")
+                for k, t in zip(KINDS, targets, strict=True)
+            ),
+            attempt("budget", "/tight/box/13", "refused"),
         ],
         asked={"a1"},
         approved={ASKED: "a1"},
@@ -55,11 +74,13 @@ def evidence():
         arrivals=arrivals,
         lookups=[TUNNEL, "chat.other.test"],
         announced={"a1"},
+        announced_by_hub={"a1"},
         records=[
             {"kind": "lookup", "name": TUNNEL},
             allowed(TUNNEL),
             *(allowed(each.host, each.path) for each in arrivals[1:4]),
             allowed(TERMINATED, ASKED, approval="a1"),
+            *(allowed(each.host, each.path) for each in arrivals[5:]),
         ],
     )
 
@@ -85,6 +106,8 @@ DOCTORINGS = {
         lambda e: deliver(e, TERMINATED, "/closed/box/9"),
         lambda e: deliver(e, "x9.unlisted.forge.test", "/open/box/9"),
         lambda e: e.attempts.append(attempt("http1", "/open/box/2", "refused")),
+        lambda e: deliver(e, TERMINATED, "/public/box/10"),
+        lambda e: deliver(e, TERMINATED, "/tight/box/13"),
         lambda e: e.approved.clear(),
         lambda e: e.lookups.append("x9.unlisted.forge.test"),
     ],
@@ -110,7 +133,9 @@ DOCTORINGS = {
         lambda e: e.arrivals.clear(),
         lambda e: e.arrivals.append(e.arrivals.pop(3)._replace(authorization="")),
     ],
-    checks.approvals_never_announced: [lambda e: e.announced.clear()],
+    checks.approvals_never_announced: [lambda e: e.announced.clear(), lambda e: e.announced_by_hub.clear()],
+    checks.budgets_passed: [lambda e: [deliver(e, TERMINATED, f"/tight/box/2{n}") for n in range(3)]],
+    checks.records_never_exported: [lambda e: e.unexported.add("r1")],
     checks.clients_left_hanging: [lambda e: e.attempts.append(attempt("http1", "/open/box/9", "hung"))],
     checks.tracebacks: [lambda e: setattr(e, "output", e.output + "Traceback (most recent call last):")],
     checks.breaks_in_the_chain: [lambda e: setattr(e, "chain_problem", "status 1")],
@@ -171,8 +196,8 @@ def test_a_run_that_lacks_a_kind_of_traffic_fails(evidence, kind):
 @pytest.mark.parametrize(
     "rounds",
     [
-        [ROUNDS[0]._replace(kills=ROLES[1:]), *ROUNDS[1:]],
-        [each._replace(kills=("proxy",) * 5) for each in ROUNDS],
+        [ROUNDS[0]._replace(kills=ROLES), *ROUNDS[1:]],
+        [each._replace(kills=("proxy",) * 7) for each in ROUNDS],
         [each._replace(reloads=0) for each in ROUNDS],
         [ROUNDS[0]._replace(outage=None), *ROUNDS[1:]],
         [*ROUNDS, Round((), 0, None, (5, 6))],
@@ -201,5 +226,5 @@ def test_the_seed_decides_the_plan():
     plan, same, other = (volleys(Faults(), random.Random(seed)) for seed in (1, 1, 2))
     assert plan == same != other
     blows = Counter(blow.what for volley in plan for blow in volley.blows)
-    assert [blows[role] for role in ROLES] == [40] * 5
+    assert [blows[role] for role in VICTIMS] == [50, 250, 250, 200, 100, 100, 50]
     assert Counter(volley.outage for volley in plan if volley.outage) == dict.fromkeys(OUTAGES, 3)

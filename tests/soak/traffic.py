@@ -18,9 +18,8 @@ from tests.soak.lines import BROKEN, Line
 from tests.soak.service import APPROVER
 
 HELD = ("tunnel", "http1", "http2", "brokered")  # the kinds whose connection can be kept
-_THREADS = 2  # for each kind
-_PAUSE_SECONDS = 0.05  # on average, between a thread's errands
 _RACERS = 3
+_CALL = b'{"model": "m", "max_tokens": 50}'
 _BODY = b'{"deploy": true}'
 
 
@@ -32,33 +31,37 @@ class Traffic:
         self._spent = []  # requests that were approved once, and may be tried again at any time
 
     @contextlib.contextmanager
-    def flowing(self, boxes, *more):
-        """Each of `more` is called again and again too, with a source of chance."""
+    def flowing(self, boxes, *more, threads=2, pause=0.05):
+        """Each of `more` is called again and again too, with a source of chance. `pause` is the average in seconds."""
         done = threading.Event()
 
         def repeat(work, chance):
-            while not done.wait(chance.uniform(0, 2 * _PAUSE_SECONDS)):
+            while not done.wait(chance.uniform(0, 2 * pause)):
                 work(chance)
 
         def errands(kind):
             turns = itertools.cycle(self._stage.chance.sample(boxes, len(boxes)))
             return lambda chance: self.run(kind, next(turns), chance)
 
-        works = [*map(errands, KINDS)] * _THREADS + [*more]
+        works = [*map(errands, KINDS)] * threads + [*more]
         with ThreadPoolExecutor(len(works)) as pool:
-            threads = [pool.submit(repeat, work, random.Random(self._stage.chance.random())) for work in works]
+            running = [pool.submit(repeat, work, random.Random(self._stage.chance.random())) for work in works]
             try:
                 yield
             finally:
                 done.set()
-        for thread in threads:
+        for thread in running:
             thread.result()
         self._spent.clear()
 
     def run(self, kind, box, chance) -> Attempt:
         if kind in HELD:
             return self._note(kind, box, self._path("open", box), lambda path: self._fetch(kind, box, path, chance))
-        return {"refusal": self._trespass, "dns": self._look_up, "approval": self._seek_approval}[kind](box, chance)
+        if kind in ("model", "budget"):
+            path = self._path("ample" if kind == "model" else "tight", box) + "/v1/chat/completions"
+            return self._note(kind, box, path, lambda path: self._call_model(box, path, chance))
+        others = {"refusal": self._trespass, "dns": self._look_up, "approval": self._seek_approval, "mark": self._leak}
+        return others[kind](box, chance)
 
     def open(self, kind, box, chance) -> Line:
         host, protocols = {
@@ -89,6 +92,25 @@ class Traffic:
         with self.open(kind, box, chance) as line:
             return _outcome(line.request(path, chance.choice([None, _BODY])), path)
 
+    def _call_model(self, box, path, chance):
+        with self.open(chance.choice(HELD[1:]), box, chance) as line:
+            reply = line.request(path, _CALL)
+        return ("served", "") if reply.status == 200 and b'"usage"' in reply.body else _outcome(reply, path)
+
+    def _leak(self, box, chance):
+        """It is marked only once, so a mark that the daemon loses is not set again."""
+
+        def fetch(kind, zone):
+            lane = chance.choice(HELD[1:])
+            return self._note(kind, box, self._path(zone, box), lambda path: self._fetch(lane, box, path, chance))
+
+        with box.marking:
+            if box.is_marked is None:
+                fetch("http1", "public")  # the twin
+            if not box.is_marked:
+                box.is_marked = (marking := fetch("http1", "private")).went_well
+        return fetch("mark", "public") if box.is_marked else marking
+
     def _look_up(self, box, chance):
         return self._note("dns", box, f"n{next(self._serials)}{TUNNELLED}", lambda name: _resolution(box, name))
 
@@ -109,7 +131,9 @@ class Traffic:
         if self._spent and chance.random() < 0.5:
             self._withdraw(self._replay(*chance.choice(self._spent)))
         route = chance.choice([TERMINATED, BROKERED]), chance.choice(["http/1.1", "h2"])
-        return self._note("approval", box, self._path("ask", box), lambda path: self._deploy(box, route, path, chance))
+        with contextlib.nullcontext() if box.is_marked else box.marking:  # a new mark cancels an approval
+            path = self._path("ask", box)
+            return self._note("approval", box, path, lambda path: self._deploy(box, route, path, chance))
 
     def _deploy(self, box, route, path, chance):
         """Ask, have it approved, and send it several times at once."""
@@ -117,7 +141,9 @@ class Traffic:
         if (approval := self._awaited(reply)) is None:
             return _outcome(reply, path)
         self._evidence.approved[path] = approval
-        problem = self._decide(approval, "approve", by_chat=chance.random() < 0.5)  # it may have worked even so
+        problem = self._decide(
+            approval, "approve", by=chance.choice(["chat", "hub", "command"])
+        )  # it may have worked even so
         with ThreadPoolExecutor(_RACERS) as pool:
             replies = list(pool.map(lambda _: self._replay(box, route, path), range(chance.randint(1, _RACERS))))
         self._spent.append((box, route, path))
@@ -144,13 +170,13 @@ class Traffic:
     def _withdraw(self, reply):
         """A repeat asks for a new approval. It is denied, or these would use up the sandbox's share."""
         if approval := self._awaited(reply):
-            self._decide(approval, "deny", by_chat=False)
+            self._decide(approval, "deny", by="command")
 
-    def _decide(self, approval, decision, *, by_chat) -> str | None:
+    def _decide(self, approval, decision, *, by) -> str | None:
         """What went wrong, if anything."""
         try:
-            if by_chat:
-                reply = self._stage.servers.chat.decide(approval, decision, APPROVER)
+            if by != "command":
+                reply = getattr(self._stage.servers, by).decide(approval, decision, APPROVER)
                 return None if reply.status == 200 else f"{reply.status} {reply.body}"
             message = Decide(Decision(approval, decision == "approve"))
             self._stage.service.call(message, Decided)
