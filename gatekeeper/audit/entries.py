@@ -45,6 +45,7 @@ class VerdictRecord(Struct, omit_defaults=True, gc=False):
     repository: str | None = None
     service: str | None = None
     package: dict[str, str] | None = None
+    kubernetes: dict[str, str] | None = None
     database: str | None = None
     role: str | None = None
     would: str | None = None

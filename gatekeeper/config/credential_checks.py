@@ -17,6 +17,7 @@ _KEYS = {
     "path": (("paths",), ()),
     "oauth2": (("token_url", "client_id"), ("client_auth", "scopes", "token_parameters")),
     "github_app": (("app_id", "installation_id"), ("api_url", "repositories", "permissions")),
+    "client_certificate": ((), ("certificate", "ca")),
     "aws_sigv4": ((), ("access_key_id", "session_token", "region", "service")),
 }
 _GITHUB_REPOSITORIES = 500
@@ -40,6 +41,8 @@ def _check_type(credential: schema.Credential) -> Iterator[tuple[str, str]]:
             yield key, f"applies only with {' or '.join(kinds)}"
         elif not given and key in needed:
             yield "type", f"`type: {credential.type}` needs `{key}`"
+    if credential.type == "kubeconfig" and credential.kubeconfig is None:
+        yield "type", "only the `kubernetes` preset makes such a credential; use that"
     if credential.type == "substitute" and credential.prefix is not None and credential.header is None:
         yield "prefix", "needs `header`"
     if credential.type == "basic" and ":" in (credential.username or ""):

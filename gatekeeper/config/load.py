@@ -13,7 +13,7 @@ import msgspec
 import yaml
 from msgspec.structs import replace
 
-from gatekeeper.config import checks, presets
+from gatekeeper.config import checks, cluster_preset, presets
 from gatekeeper.config.problems import Findings, KeyPath, Located, describe, report
 from gatekeeper.config.reader import Reader, read_nodes, typed
 from gatekeeper.policy import schema
@@ -63,6 +63,8 @@ class Assembly:
         place = self._places.get(key[:2])
         if place is None:
             return self._places[()].located(cause, key)
+        if place.key[0] == "presets" and key[0] == "credentials":
+            return place.located(cause.removeprefix("file:"))
         if place.key[0] == "presets":
             return place.located(f"rule '{self.config.rules[int(key[1])].name}': {describe(key[2:])}{cause}")
         return place.located(cause, key[2:])
@@ -100,11 +102,16 @@ class Assembly:
             file = presets.find(use.use, place.file.parent)
             self._uses[use.name or file.stem] += 1
             repeat = self._uses[file.stem]
-            rules = presets.expand(file, use, use.name or (file.stem if repeat == 1 else f"{file.stem}-{repeat}"))
+            prefix = use.name or (file.stem if repeat == 1 else f"{file.stem}-{repeat}")
+            rules, added = cluster_preset.expand(file, use, prefix, place.file.parent, self._parts["credentials"])
         except presets.BadUse as error:
             raise report([place.located(str(error), error.key)]) from None
         if not presets.is_built_in(file):
             self._inputs[str(file.absolute())] = None
+        for name, credential in added.items():
+            if self._places.setdefault(("credentials", name), place) is not place:
+                raise report([place.located(f"there is already a credential '{name}'; give the preset another `name`")])
+            self._parts["credentials"][name] = credential
         for rule in rules:
             self._append("rules", rule, place)
 

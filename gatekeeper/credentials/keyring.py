@@ -12,7 +12,7 @@ from gatekeeper.credentials.sources.renewing import Lease, Renewing
 from gatekeeper.credentials.sources.services import Services
 from gatekeeper.credentials.sources.supervised import fetch_secret
 from gatekeeper.credentials.sources.vault import Vault
-from gatekeeper.credentials.types import aws_sigv4, postgres, static, tokens
+from gatekeeper.credentials.types import aws_sigv4, certificates, postgres, static, tokens
 from gatekeeper.ipc.channel import Channel
 from gatekeeper.policy import schema
 from gatekeeper.policy.credentials.placeholders import Placeholders, made_up
@@ -29,6 +29,8 @@ TYPES: dict[str, type[Credential]] = {
     "oauth2": tokens.OAuth2Credential,
     "github_app": tokens.GitHubAppCredential,
     "aws_sigv4": aws_sigv4.AwsCredential,
+    "client_certificate": certificates.ClientCertificateCredential,
+    "kubeconfig": certificates.KubeconfigCredential,
     "postgres": postgres.PostgresCredential,
 }
 

@@ -9,6 +9,7 @@ from functools import lru_cache
 
 from gatekeeper.core.text import clipped
 from gatekeeper.http.exchange import Origin, RequestHead
+from gatekeeper.policy.inspectors.kubernetes import SPDY, opens_stream
 from gatekeeper.policy.model import DEFAULT_PORTS, Headers, Refused, Request, Scheme, refusal
 from gatekeeper.policy.names import BadName, canonical_host, is_address, join_authority, split_authority
 from gatekeeper.policy.search_list import NO_SEARCH, SearchList
@@ -63,7 +64,7 @@ def agreed_request(head: RequestHead, origin: Origin, search: SearchList = NO_SE
         raise Refused(
             refusal(f"the request's Host is {clipped(authority, _MAX_AUTHORITY)}, but it was sent to {where}")
         )
-    if head.upgrade not in (None, "websocket"):
+    if head.upgrade not in (None, "websocket") and not (head.upgrade == SPDY and opens_stream(target)):
         raise NotHttp(refusal(f"an upgrade to {clipped(head.upgrade or '', 40)} cannot be judged"))
     return Request(head.method, origin.scheme, origin.host, origin.port, target, head.headers, head.upgrade)
 

@@ -72,8 +72,8 @@ def refusal_headers(verdict: Verdict) -> Headers:
     return headers
 
 
-def failure_response(status: int, reason: str) -> tuple[Response, bytes]:
-    return json_response(status, {"error": HTTPStatus(status).phrase, "reason": reason})
+def failure_response(status: int, reason: str, extra: dict[str, object] | None = None) -> tuple[Response, bytes]:
+    return json_response(status, {"error": HTTPStatus(status).phrase, "reason": reason, **(extra or {})})
 
 
 async def send_reply(exchange: Exchange, reply: tuple[Response, bytes]) -> None:

@@ -24,6 +24,7 @@ from gatekeeper.http.exchange import (
     size_of_head,
 )
 from gatekeeper.http.transfer import ResponseFilter, Transfer
+from gatekeeper.net.handshake import Handshake
 from gatekeeper.pipeline.crossing import ABANDONED, INTERNAL_ERROR, Abandoned, Crossing, is_expected
 from gatekeeper.pipeline.refusing import refusal_for
 from gatekeeper.pipeline.upload import MeteredBody, Need, Replay, Upload, WatchedForm
@@ -51,6 +52,7 @@ class Secrets(Struct, frozen=True):
     on_challenge: Callable[[Response], None] | None = None  # for a 401
     token_filter: ResponseFilter | None = None  # keeps the tokens that the response issues
     if_rejected: str | None = None  # what may explain a 401 or a 403
+    handshake: Handshake | None = None
 
 
 class _Sending(Struct):
@@ -188,12 +190,12 @@ class RequestCrossing(Crossing, kw_only=True):
         except UpstreamFailed as error:
             if sending.attempts < limits.SEND_ATTEMPTS and self._may_send_again(sending, call, error):
                 return False
-            if isinstance(error, TlsFailed):
+            if isinstance(error, TlsFailed) and sending.route.handshake is None:
                 raise TlsFailed(rules.with_passthrough_advice(str(error))) from None
             raise
         # Some servers, nginx among them, finish the handshake without a client certificate and refuse in HTTP.
         was_refused = self.status in _WITHOUT_CERTIFICATE and isinstance(call, FirstCall) and call.wanted_certificate
-        if was_refused and not sending.route.request.values_of(b"authorization"):
+        if was_refused and sending.route.handshake is None and not sending.route.request.values_of(b"authorization"):
             self.error = rules.with_passthrough_advice(f"{WANTS_CERTIFICATE}, and then answered {self.status}")
         if self.status in (401, 403) and self.secrets is not None:
             self.error = self.secrets.if_rejected or self.error
@@ -208,7 +210,9 @@ class RequestCrossing(Crossing, kw_only=True):
             case ClientFailed():
                 reply = replies.failure_response(408 if error.timed_out else 400, str(error))
             case UpstreamFailed():
-                reply = replies.failure_response(504 if error.timed_out else 502, str(error))
+                status = 504 if error.timed_out else 502
+                members = self.content.failure(status, f"gatekeeper: {error}") if self.content else {}
+                reply = replies.failure_response(status, str(error), members)
             case _ if is_expected(error):
                 reply = replies.failure_response(503, str(error))
             case _:
@@ -243,15 +247,18 @@ class RequestCrossing(Crossing, kw_only=True):
         request = self.secrets.request if self.secrets else request
         forwarded = self.is_forwarded
         http2 = exchange.multiplexed and not forwarded
-        key = self.origin, verdict.credential, self.policy.compiled.digest
+        handshake = self.secrets.handshake if self.secrets else None
+        key = self.origin, verdict.credential, self.policy.compiled.digest, handshake
         if exchange.session.is_bound(request.headers):
             # Its login must hold under the host's other rules too, if they would have chosen the same address.
             reach = frozenset((rule.spec.connect_to, rule.spec.private) for rule in rules.deciding(verdict))
-            route = Route(request, http2, forwarded, (key, reach, forwarded, exchange.session), exchange.session)
+            route = Route(
+                request, http2, forwarded, (key, reach, forwarded, exchange.session), exchange.session, handshake
+            )
         else:
             # A grant is spent by now, so an approved request does not risk a connection that has gone stale.
             # The rules are part of the key, since their `private` and `connect_to` chose the address.
-            route = Route(request, http2, forwarded, None if was_asked else (key, verdict.rules))
+            route = Route(request, http2, forwarded, None if was_asked else (key, verdict.rules), None, handshake)
         # Only HTTP/2 can say that a request was not taken.
         replay = Replay(body, self.pool.quotas.replay_bytes) if http2 and not was_asked else None
         return _Sending(route, body, replay, request.method in _SAFE_METHODS and body.done and not was_asked)

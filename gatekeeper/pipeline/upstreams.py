@@ -13,6 +13,7 @@ from gatekeeper.http.exchange import Body, Call, NotTaken, Response, Sink
 from gatekeeper.http.http1.client import Http1Call
 from gatekeeper.http.http2.client import SharedConnections
 from gatekeeper.http.keep_alive import ClientSession, IdleStreams
+from gatekeeper.net.handshake import Handshake
 from gatekeeper.net.quotas import Quotas
 from gatekeeper.net.reader import ReadState
 from gatekeeper.net.roots import Roots
@@ -35,13 +36,16 @@ class Route(Struct, frozen=True, gc=False):
     forwarded: bool
     key: Hashable | None
     owner: ClientSession | None = None
+    handshake: Handshake | None = None  # its credential's, which is then part of the key
 
 
-WANTS_CERTIFICATE = "the server asked for a client certificate, which gatekeeper cannot present"
+WANTS_CERTIFICATE = "the server asked for a client certificate, which only a credential of that type presents"
+_NOT_ACCEPTED = "the server was given the credential's client certificate"
 
 
-def _without_certificate(error: UpstreamFailed) -> str:
-    return f"{WANTS_CERTIFICATE}, and then ended the connection ({error})"
+def _about_certificate(route: Route, error: UpstreamFailed) -> str:
+    is_presented = route.handshake is not None and route.handshake.has_certificate
+    return f"{_NOT_ACCEPTED if is_presented else WANTS_CERTIFICATE}, and then ended the connection ({error})"
 
 
 class _Opening(asyncio.Event):
@@ -97,7 +101,7 @@ class ConnectionPool:
             settle()
             raise
         negotiate = partial(self._negotiate, route, dialled.address, settled)
-        return FirstCall(dialled.socket.into_socket(), dialled.address, self.quotas, negotiate, settle)
+        return FirstCall(route, dialled.socket.into_socket(), dialled.address, self.quotas, negotiate, settle)
 
     async def close(self) -> None:
         self._idle.close()
@@ -106,12 +110,16 @@ class ConnectionPool:
     async def _negotiate(self, route: Route, address: str | None, opening: _Opening, stream: Stream) -> Call:
         secure = route.request.scheme == "https"
         if secure:
+            if (own := route.handshake) is None:
+                context, name = self.roots.context(http2=route.http2), route.request.host
+            else:
+                context, name = own.context(self.roots, http2=route.http2), own.server_name or route.request.host
             try:
-                await stream.start_tls(self.roots.context(http2=route.http2), route.request.host)
+                await stream.start_tls(context, name)
             except UpstreamFailed as error:
                 if error.timed_out:
                     raise
-                raise TlsFailed(_without_certificate(error) if stream.wanted_certificate else str(error)) from None
+                raise TlsFailed(_about_certificate(route, error) if stream.wanted_certificate else str(error)) from None
         # Without TLS, a client that spoke HTTP/2 unprompted knows that its server does.
         if (stream.reader.tls and stream.reader.tls.protocol == "h2") or (route.http2 and not secure):
             opening.shared = True
@@ -133,6 +141,7 @@ class FirstCall:
 
     def __init__(
         self,
+        route: Route,
         sock: socket.socket,
         address: str | None,
         quotas: Quotas,
@@ -140,6 +149,7 @@ class FirstCall:
         settle: Callable[[], None],
     ) -> None:
         self.address = address
+        self._route = route
         self._socket = sock
         self._quotas = quotas
         self._negotiate = negotiate
@@ -159,7 +169,7 @@ class FirstCall:
         except UpstreamFailed as error:
             has_ended = self._stream is not None and self._stream.reader.state is not ReadState.OPEN
             if self.wanted_certificate and has_ended and not (self._started.heard or isinstance(error, NotTaken)):
-                raise TlsFailed(_without_certificate(error)) from None
+                raise TlsFailed(_about_certificate(self._route, error)) from None
             raise
 
     def switched_sink(self) -> Sink:

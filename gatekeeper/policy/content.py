@@ -7,7 +7,7 @@ from typing import cast
 
 from gatekeeper.core import limits
 from gatekeeper.core.pacing import paced
-from gatekeeper.core.text import clipped
+from gatekeeper.core.text import clipped, printable
 from gatekeeper.policy.inspectors import (
     Body,
     BodyNeeded,
@@ -21,6 +21,7 @@ from gatekeeper.policy.inspectors import (
     is_packed,
     without_encoding,
 )
+from gatekeeper.policy.inspectors.kubernetes import KubernetesInspector
 from gatekeeper.policy.inspectors.model.inspector import ModelInspector
 from gatekeeper.policy.inspectors.model.reading import ModelCall
 from gatekeeper.policy.inspectors.model.routes import route_of
@@ -88,7 +89,8 @@ class Content(Body):
 
     def advice(self) -> str | None:
         """What would get the request allowed, if an inspector can say more than the rules can."""
-        return next(filter(None, (each.advice() for each in self._among(self._itemised))), None)
+        read = self._itemised | (self._inspectors or {}).keys() & {KubernetesInspector.name}  # it needs no items
+        return next(filter(None, (each.advice() for each in self._among(read))), None)
 
     def plain(self) -> Body:
         """The request as inspectors read it: itself, or else unpacked. Raises BodyNeeded or Unreadable."""
@@ -166,6 +168,11 @@ class Content(Body):
                 body = self.plain()
         found = (self.inspector(name).refusal(body, reason, advice) for name in INSPECTORS)
         return next(filter(None, found), Refusal())
+
+    def failure(self, status: int, message: str) -> dict[str, object]:
+        """What to add to gatekeeper's JSON about a failure, so that the request's client shows it."""
+        inspectors = (self._inspectors or {}).values()
+        return {key: value for each in inspectors for key, value in each.failure(status, printable(message)).items()}
 
     def _has_call(self) -> bool:
         return ModelInspector.name in (self._inspectors or ()) and self.model.call is not None

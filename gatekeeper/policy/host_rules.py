@@ -11,6 +11,7 @@ from gatekeeper.policy.cel.conditions import ConditionError
 from gatekeeper.policy.content import Content
 from gatekeeper.policy.credentials.binding import Binding
 from gatekeeper.policy.inspectors import Unreadable
+from gatekeeper.policy.inspectors.kubernetes import SPDY
 from gatekeeper.policy.inspectors.model.routes import carries_calls
 from gatekeeper.policy.logins import Login
 from gatekeeper.policy.model import DEFAULT_RULE, Identity, Refused, Request, Verdict, refusal
@@ -163,6 +164,8 @@ class HostRules:
             return self.barred
         if self.is_postgres:
             return ONLY_POSTGRES
+        if request.upgrade == SPDY and "kubernetes" not in self.matcher.head_parts:
+            return refusal(f"an upgrade to {SPDY} cannot be judged", "Only rules that read `kubernetes` allow one.")
         verdict = self.matcher.request(content, now)
         if content.is_inspected and verdict.rule == DEFAULT_RULE and (advice := content.advice()):
             verdict = replace(verdict, next=advice)

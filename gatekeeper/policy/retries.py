@@ -29,6 +29,7 @@ _HEADER_SHAPES = {
         b"amz-sdk-request": rb"(ttl=%b; ?)?attempt=\d{1,3}(; ?max=\d{1,3})?" % _AMZ_DATE,
         b"baggage": None,
         b"date": _HTTP_DATE,
+        b"kubectl-session": rb"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}",
         b"mcp-session-id": rb"[A-Za-z0-9_.:+/=-]{1,128}",  # the server chooses it, and no earlier one will do
         b"sec-websocket-key": rb"[A-Za-z0-9+/]{22}==",
         b"sentry-trace": rb"[0-9a-f]{32}-[0-9a-f]{16}(-[01])?",

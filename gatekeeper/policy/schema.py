@@ -14,6 +14,7 @@ from msgspec.structs import force_setattr
 from gatekeeper.core import limits
 from gatekeeper.policy import logins, marks, rule_values, values
 from gatekeeper.policy.addresses import DEFAULT_POOL
+from gatekeeper.policy.cluster_schema import Cluster, KubeContext
 from gatekeeper.policy.export_schema import Export
 from gatekeeper.policy.model import Decision, Severity
 from gatekeeper.policy.names import is_loopback, split_authority
@@ -38,7 +39,18 @@ LocalSource = Annotated[str, values.local_source]
 Approvers = Annotated[tuple[Name, ...], Meta(min_length=1)]
 Mode = Literal["enforce", "observe"]
 CredentialType = Literal[
-    "bearer", "header", "basic", "query", "path", "substitute", "oauth2", "github_app", "aws_sigv4", "postgres"
+    "bearer",
+    "header",
+    "basic",
+    "query",
+    "path",
+    "substitute",
+    "oauth2",
+    "github_app",
+    "aws_sigv4",
+    "client_certificate",
+    "kubeconfig",
+    "postgres",
 ]
 Labels = dict[Name, Text]
 Marks = tuple[Annotated[str, marks.name], ...]
@@ -55,6 +67,7 @@ RETRY_HEADERS = (
     "baggage",
     "date",
     "idempotency-key",
+    "kubectl-session",
     "mcp-session-id",
     "sec-websocket-key",
     "sentry-trace",
@@ -83,6 +96,7 @@ class Source(NamedTuple):
     text: str
     cache: float = 300.0
     timeout: float = 10.0
+    is_kubeconfig: bool = False
 
     @property
     def kind(self) -> str:
@@ -303,6 +317,8 @@ class Credential(Section, frozen=True):
     session_token: Annotated[str, values.source] | None = None  #: For `aws_sigv4`, with temporary keys
     region: Slug | None = None  #: For `aws_sigv4`; by default that in the client's signature
     service: Slug | None = None  #: Likewise. With both, a client need not sign at all.
+    certificate: Annotated[str, values.source] | None = None  #: For `client_certificate`: its chain, if not in `from`
+    ca: Annotated[str, values.source] | None = None  #: For `client_certificate`: the only roots for its servers
     env: Annotated[str, values.variable] | None = None  #: The sandbox's variable for the placeholder
     placeholder: Text | None = None  #: At least 8 characters; by default `gk-placeholder-NAME`
     keep_cookies: tuple[Text, ...] = ()  #: Cookies that still reach its hosts. `*` is a wildcard.
@@ -310,6 +326,9 @@ class Credential(Section, frozen=True):
     strip_parameters: tuple[Annotated[str, values.parameter], ...] = ()  #: More query parameters to remove
     labels: Labels = field(default_factory=dict)  #: Only sandboxes with these get it, or its placeholder
     users: Users | None = None  #: Likewise, by who launched them
+    kubeconfig: KubeContext | None = None  # from the `kubernetes` preset
+
+    INTERNAL = frozenset({"kubeconfig"})
 
     def __post_init__(self) -> None:
         if self.type == "postgres" and self.ports is _HTTPS:
@@ -323,7 +342,10 @@ class Credential(Section, frozen=True):
         return self.token_url
 
     def sources(self) -> dict[str, Source]:
+        if self.kubeconfig:
+            return {"from": Source(self.source, timeout=limits.KUBE_PLUGIN_SECONDS + 5, is_kubeconfig=True)}
         written = {"from": self.source, "access_key_id": self.access_key_id, "session_token": self.session_token}
+        written |= {"certificate": self.certificate, "ca": self.ca}
         options = {name: value for name in ("cache", "timeout") if (value := getattr(self, name))}
         return {key: Source(text, **options) for key, text in written.items() if text and ":" in text}
 
@@ -410,9 +432,10 @@ class Rule(Section, frozen=True):
     secrets: tuple[tuple[str, int | str, str], ...] = ()  # from --secret: a host pattern, ports, and their credential
     no_secret: str | None = None  # from a preset: why --secret must not give the rule a credential
     token_hosts: tuple[str, ...] = ()  # from a preset: the token service of this rule's registry
+    cluster: Cluster | None = None  # from the `kubernetes` preset: a context for the sandbox's kubeconfig
     role: str | None = None  # from its credential for PostgreSQL: the only one whose logins it matches
 
-    INTERNAL = frozenset({"secrets", "no_secret", "token_hosts", "role"})
+    INTERNAL = frozenset({"secrets", "no_secret", "token_hosts", "cluster", "role"})
 
 
 class Preset(Section, frozen=True):

@@ -13,7 +13,7 @@ from gatekeeper.core.text import printable
 from gatekeeper.ipc.messages.launch import Provisions
 from gatekeeper.linux import namespaces, seccomp, syscalls
 from gatekeeper.linux.files import Descriptor, sealed_file
-from gatekeeper.sandbox import environment, git_settings
+from gatekeeper.sandbox import environment, git_settings, kube_settings
 from gatekeeper.sandbox.bounds import Bounds
 from gatekeeper.sandbox.command import SOCKET, Command
 from gatekeeper.sandbox.contents import Contents
@@ -164,13 +164,15 @@ def _spawn(
 
 
 def variables(spec: Spec, provisions: Provisions) -> dict[str, str]:
-    return git_settings.variables(provisions.git_hosts, spec) | environment.variables(spec, provisions.placeholders)
+    for_tools = git_settings.variables(provisions.git_hosts, spec) | kube_settings.variables(provisions.clusters)
+    return for_tools | environment.variables(spec, provisions.placeholders)
 
 
 def _files(spec: Spec, provisions: Provisions) -> list[filesystem.File]:
     bundle = provisions.trust_bundle.read_all()
     contents = {path: text.encode() for path, text in environment.etc_files(spec.account).items()}
     contents |= {environment.TRUST_BUNDLE: bundle, **git_settings.files(provisions.git_hosts, spec)}
+    contents |= kube_settings.files(provisions.clusters)
     plain = [filesystem.File(PurePosixPath(path), content) for path, content in contents.items()]
     return [*plain, *trust_stores.files(bundle, spec.mounts, for_image=bool(spec.image))]
 

@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import re
 import ssl
 import tempfile
 import time
@@ -10,6 +11,7 @@ from gatekeeper.credentials.sources.files import SecretUnavailable, one_line
 from gatekeeper.policy import values
 
 _SHORTEST = 16
+_PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]+-----END [A-Z ]*PRIVATE KEY-----")
 
 
 def webhook_url(secret: bytes) -> str:
@@ -51,6 +53,17 @@ def authority(pem: bytes) -> None:
         raise SecretUnavailable(f"does not hold a usable CA: {error}") from None
 
 
+def roots(pem: bytes) -> None:
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=pem.decode("ascii", "ignore"))
+    except (ssl.SSLError, ValueError):
+        raise SecretUnavailable("has no certificate of the server's CA, in PEM form") from None
+
+
+def private_keys(pem: bytes) -> list[bytes]:
+    return _PRIVATE_KEY.findall(pem)
+
+
 def server_context(pem: bytes) -> ssl.SSLContext:
     return with_certificate(ssl.create_default_context(ssl.Purpose.CLIENT_AUTH), pem)
 
@@ -61,6 +74,8 @@ def with_certificate(context: ssl.SSLContext, pem: bytes) -> ssl.SSLContext:
         file.flush()
         try:
             context.load_cert_chain(file.name, password=b"")
-        except ssl.SSLError:
+        except ssl.SSLError as error:
+            if error.reason == "KEY_VALUES_MISMATCH":
+                raise SecretUnavailable("holds a key that is not its certificate's") from None
             raise SecretUnavailable("does not hold a certificate chain and its unencrypted key, in PEM form") from None
     return context

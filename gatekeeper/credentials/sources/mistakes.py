@@ -57,6 +57,8 @@ def check(key: schema.SourceKey, secret: bytes, credential: schema.Credential | 
 
 
 def _in_credential(spec: schema.Credential, secret: bytes) -> str | None:
+    if spec.type in ("client_certificate", "kubeconfig"):
+        return None  # its own reader checks it
     if spec.type == "github_app" or (spec.type == "aws_sigv4" and spec.access_key_id is None):
         return _in_document(secret)
     if spec.type == "basic":

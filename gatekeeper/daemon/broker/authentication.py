@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from gatekeeper.audit.recorder import Recorder
 from gatekeeper.core import limits
 from gatekeeper.credentials.credential import Injection, with_headers
 from gatekeeper.credentials.issued import IssuedTokens
 from gatekeeper.credentials.keyring import Keyring
 from gatekeeper.credentials.scrubbing.scrubber import spellings
+from gatekeeper.credentials.types.certificates import WithHandshake
 from gatekeeper.credentials.types.static import issued_keys
 from gatekeeper.daemon.broker import pull_requests
 from gatekeeper.daemon.broker.issued_tokens import read_token_request, show_token, with_tokens
@@ -93,6 +96,8 @@ class _WithCredential(_ForRequest):
         secrets = Secrets(
             injected.request, watched, None, credential.doubt, injected.is_for_object_store, injected.in_path
         )
+        if isinstance(injection, WithHandshake):
+            secrets = replace(secrets, handshake=injection.handshake)
         crossing.secrets = with_tokens(self._tokens, crossing, secrets)
 
 

@@ -19,6 +19,7 @@ from gatekeeper.linux import namespaces
 from gatekeeper.linux.files import Descriptor, sealed_file
 from gatekeeper.pki import anchors, trust
 from gatekeeper.policy.advice import ConfigOrigin
+from gatekeeper.policy.clusters import clusters_of
 from gatekeeper.policy.compiled import Policy
 from gatekeeper.policy.git_remotes import https_only_hosts
 from gatekeeper.policy.sandbox_policy import SandboxPolicy
@@ -102,6 +103,7 @@ class LoadedConfig:
             warning=self.policy.announcement(),
             page=page_address(config),
             git_hosts=https_only_hosts(policy),
+            clusters=clusters_of(policy),
         )
 
     async def next(self, flags: Sequence[Flag]) -> "LoadedConfig":

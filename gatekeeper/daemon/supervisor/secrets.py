@@ -3,12 +3,16 @@
 import asyncio
 import socket
 
+import msgspec
+
 from gatekeeper.core.errors import GatekeeperError
 from gatekeeper.credentials.sources import files
 from gatekeeper.credentials.sources.commands import Command
+from gatekeeper.ipc.forking import in_child
 from gatekeeper.ipc.messages.supervisor import OpenSecret, SecretFile
-from gatekeeper.linux.files import Descriptor
+from gatekeeper.linux.files import Descriptor, sealed_file
 from gatekeeper.policy import schema
+from gatekeeper.policy.cluster_schema import KubeContext
 
 BROKER_SECTIONS = ("credentials", "vault", "upstream")
 CHAT_SECTIONS = ("notify", "people", "web", "upstream", "hub")
@@ -22,13 +26,21 @@ class Secrets:
         self._channels = config.notify
         self._sources = {key: source for key, source in config.sources().items() if source.kind != "vault"}
         self._commands = {key: Command(source.text) for key, source in self._sources.items() if source.kind == "exec"}
-        self._running = {key: asyncio.Lock() for key in self._commands}
+        self._contexts: dict[schema.SourceKey, KubeContext] = {
+            ("credentials", name, "from"): spec.kubeconfig
+            for name, spec in config.credentials.items()
+            if spec.kubeconfig
+        }
+        self._running = {key: asyncio.Lock() for key in (*self._commands, *self._contexts)}
 
     async def open(self, sections: tuple[str, ...], message: OpenSecret) -> SecretFile:
         """Opens one secret, if it is in one of the sections of the configuration that the caller may read."""
         key = message.key
         if key not in self._sources or key[0] not in sections:
             raise files.SecretUnavailable("is not configured")
+        if key in self._contexts:
+            async with self._running[key]:
+                return await _log_in(self._contexts[key], self._sources[key].timeout)
         if key not in self._commands:
             return SecretFile(files.open_source(self._sources[key].text))
         async with self._running[key]:
@@ -49,7 +61,17 @@ class Secrets:
 
     def hidden_paths(self) -> list[str]:
         paths = [str(path) for source in self._sources.values() if (path := files.path_of(source.text))]
+        paths += [path for context in self._contexts.values() for path in (*context.files, *context.secret_files)]
         return [*paths, *(path for command in self._commands.values() for path in command.data_files())]
 
     def code_paths(self) -> list[str]:
-        return sorted({path for command in self._commands.values() for path in command.code_paths()})
+        with_plugins = [context for context in self._contexts.values() if context.program]
+        commands = [*self._commands.values(), *(Command(context.program or "") for context in with_plugins)]
+        choosing = {path for context in with_plugins for path in context.files}
+        return sorted(choosing | {path for command in commands for path in command.code_paths()})
+
+
+async def _log_in(context: KubeContext, seconds: float) -> SecretFile:
+    from gatekeeper.credentials.sources.kube_login import log_in  # slow to import
+
+    return await in_child(lambda: SecretFile(sealed_file(msgspec.json.encode(log_in(context)))), SecretFile, seconds)

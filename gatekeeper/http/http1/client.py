@@ -24,6 +24,7 @@ class Http1Call(Struct):
     heard: bool = False
     _keep_alive: bool = True
     _method: str = ""
+    _upgrade: str | None = None
 
     async def start(self, request: Request, body: Body, idle_timeout: float) -> Sink:
         stream = self._stream
@@ -35,7 +36,8 @@ class Http1Call(Struct):
         if request.upgrade is not None:
             # A server may switch even though it does not say so, so the connection is not used again.
             self._keep_alive = False
-            extra += b"Connection: Upgrade\r\nUpgrade: websocket\r\n"
+            self._upgrade = request.upgrade
+            extra += heads.upgrade_lines(request.upgrade)
         elif not body.done and request.method in _USUALLY_BODILESS:
             # A server that ignores this body would read it as the next request.
             self._keep_alive = False
@@ -58,7 +60,7 @@ class Http1Call(Struct):
             return response, bodies.ChunkedBody(reader) if length is None else bodies.SizedBody(reader, length)
         reader.put_back(data)
         try:
-            response, framing = heads.parse_response(await bodies.read_head(reader) or b"")
+            response, framing = heads.parse_response(await bodies.read_head(reader) or b"", self._upgrade)
         except heads.BadMessage as error:
             raise UpstreamFailed(f"the server's response is malformed: {error}") from None
         status = response.status

@@ -8,6 +8,7 @@ from msgspec import Struct
 from gatekeeper.core import limits
 from gatekeeper.http.exchange import RequestHead, Response, field_lines
 from gatekeeper.policy import grants
+from gatekeeper.policy.inspectors.kubernetes import SPDY
 from gatekeeper.policy.model import Headers, Request
 from gatekeeper.policy.readings import TARGET_OVERRIDES
 
@@ -124,10 +125,17 @@ def parse_request(data: bytes, *, host_required: bool = True) -> tuple[RequestHe
         head.upgrade = b",".join(upgrades).decode("latin-1")
         if head.upgrade == "websocket" and (head.method != "GET" or length or framing.chunked):
             raise BadMessage("a WebSocket upgrade must be a GET without a body")
+        if head.upgrade == SPDY and (length or framing.chunked):
+            raise BadMessage("an upgrade to SPDY must have no body")
     return head, framing
 
 
-def parse_response(data: bytes) -> tuple[Response, Framing]:
+def upgrade_lines(protocol: str | None) -> bytes:
+    return b"Connection: Upgrade\r\nUpgrade: %b\r\n" % (b"SPDY/3.1" if protocol == SPDY else b"websocket")
+
+
+def parse_response(data: bytes, upgrade: str | None = None) -> tuple[Response, Framing]:
+    """`upgrade` is the protocol that the request asked for."""
     line = _STATUS_LINE.match(data)
     if line is None:
         raise BadMessage("it does not begin with an HTTP/1.1 status line")
@@ -138,8 +146,8 @@ def parse_response(data: bytes) -> tuple[Response, Framing]:
         fields = parse_fields(_tidy(block))
     headers, own, length = _sort_fields(fields, HOP_BY_HOP)
     status = int(line[2])
-    if status == 101 and _tokens(own, b"upgrade") != [b"websocket"]:
-        raise BadMessage("it switches to a protocol other than WebSocket")
+    if status == 101 and _tokens(own, b"upgrade") != [(upgrade or "websocket").encode()]:
+        raise BadMessage(f"it switches to a protocol other than {'SPDY' if upgrade == SPDY else 'WebSocket'}")
     framing = _framing(headers, own, length, http10=line[1] == b"0")
     return Response.of(status, line[3] or b"", headers), framing
 

@@ -81,7 +81,7 @@ class Http1Exchange(Struct):
 
     def switch_protocols(self, response: Response) -> tuple[Body, Sink]:
         self.responded, self.keep_alive = True, False
-        self._stream.writer.write(heads.response_bytes(response, b"Connection: Upgrade\r\nUpgrade: websocket\r\n"))
+        self._stream.writer.write(heads.response_bytes(response, heads.upgrade_lines(self.head.upgrade)))
         return bodies.UntilClose(self._stream.reader), bodies.SwitchedSink(self._stream.writer)
 
     def abort(self) -> None:

@@ -9,6 +9,7 @@ from gatekeeper.ipc.messages.fields import Dollars, Id, Name, Port
 from gatekeeper.ipc.messages.gateway import Gateway
 from gatekeeper.ipc.wire import Message
 from gatekeeper.linux.files import Descriptor
+from gatekeeper.policy.cluster_schema import Cluster
 from gatekeeper.policy.model import Decision as Outcome
 from gatekeeper.policy.model import Identity, Pod, Severity
 from gatekeeper.policy.sandbox_schema import Sandbox
@@ -102,6 +103,7 @@ class Provisions(Message, frozen=True, omit_defaults=True):
     warning: str | None = None
     page: str | None = None  # the approval page's address
     git_hosts: tuple[str, ...] = ()  # whose SSH remotes git is to reach over HTTPS
+    clusters: tuple[Cluster, ...] = ()  # for its kubeconfig
 
 
 class Container(Struct, frozen=True):

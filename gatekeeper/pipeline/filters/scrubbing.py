@@ -9,6 +9,7 @@ from gatekeeper.core.errors import UpstreamFailed
 from gatekeeper.credentials.scrubbing.envelopes import EnvelopeScrubber
 from gatekeeper.credentials.scrubbing.frames import FrameScrubber
 from gatekeeper.credentials.scrubbing.scrubber import Scrubber
+from gatekeeper.credentials.scrubbing.spdy import SpdyScrubber
 from gatekeeper.http.exchange import Body, BodyFilter, Response
 from gatekeeper.policy.model import Headers
 
@@ -24,7 +25,7 @@ _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
 
 def scrub_response(
-    scrubber: Scrubber, response: Response, body: Body, *, from_s3: bool = False
+    scrubber: Scrubber, response: Response, body: Body, *, from_s3: bool = False, is_spdy: bool = False
 ) -> tuple[Response, Body]:
     """Mask the secrets in a head, and wrap its body so that they are masked there, under any compression or framing."""
     is_usual = response.status != 101 and not _NOT_PLAIN.search(response.lines.lower())
@@ -34,7 +35,9 @@ def scrub_response(
     headers = _scrub_fields(scrubber, response.headers)
     reason = scrubber.whole(response.reason)
     if response.status == 101:
-        return Response.of(101, reason, headers), _Messages(body, scrubber, FrameScrubber(scrubber))
+        return Response.of(101, reason, headers), _Messages(
+            body, scrubber, (SpdyScrubber if is_spdy else FrameScrubber)(scrubber)
+        )
     if not (body.done or _is_stored_object(response, from_s3)) and (plain := inflated(response, body)) is not body:
         body, headers = plain, [field for field in headers if not OF_BODY_BYTES.fullmatch(field[0])]
     kinds = (value for name, value in response.headers if name.lower() == b"content-type")
@@ -82,9 +85,11 @@ class _Scrubbed(BodyFilter):
 
 
 class _Messages(BodyFilter):
-    """A body of WebSocket frames or gRPC messages with their secrets masked."""
+    """A body of WebSocket or SPDY frames or gRPC messages with their secrets masked."""
 
-    def __init__(self, source: Body, scrubber: Scrubber, framing: EnvelopeScrubber | FrameScrubber) -> None:
+    def __init__(
+        self, source: Body, scrubber: Scrubber, framing: EnvelopeScrubber | FrameScrubber | SpdyScrubber
+    ) -> None:
         super().__init__(source)
         self.sized, self.done, self.trailers = False, False, []
         self._scrubber = scrubber

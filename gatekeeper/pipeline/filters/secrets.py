@@ -7,6 +7,7 @@ from gatekeeper.http.exchange import Body, Response
 from gatekeeper.http.transfer import ResponseFilter
 from gatekeeper.pipeline.filters.scrubbing import scrub_response
 from gatekeeper.pipeline.request import RequestCrossing
+from gatekeeper.policy.inspectors.kubernetes import SPDY
 
 _LINKS = frozenset({b"location", b"content-location", b"link", b"refresh"})
 
@@ -40,7 +41,8 @@ def credential_echoes(crossing: RequestCrossing, recorder: Recorder) -> Response
             response = _with_placeholder_in_links(response, *secrets.in_path)
             if response.status >= 300 and carried:  # such a page usually quotes the path
                 reported.add(carried)
-        return scrub_response(scrubber, response, body, from_s3=secrets.is_for_object_store)
+        is_spdy = secrets.request.upgrade == SPDY
+        return scrub_response(scrubber, response, body, from_s3=secrets.is_for_object_store, is_spdy=is_spdy)
 
     scrubber = Scrubber(sum(secrets.spellings.values(), ()), report)
     found = scrubber.found  # `report` does not hold the scrubber, so no cycle is left for the collector

@@ -134,6 +134,7 @@ class Inspector(Protocol):
 
     def forget_parsed(self) -> None:
         """Drop the body's values, which only `items` needs."""
+        return
 
     def advice(self) -> str | None:
         """What to do about a request that no rule matches, if what has been read suggests something."""
@@ -154,6 +155,10 @@ class Inspector(Protocol):
     def refusal(self, body: Body, reason: str, advice: str) -> Refusal | None:
         """The answer that makes this protocol's client show a reason, if the request is from one. Raises BodyNeeded."""
         return None
+
+    def failure(self, status: int, message: str) -> Mapping[str, object]:
+        """The members that make this protocol's client show why its request could not be sent."""
+        return {}
 
     def from_record(self, fields: Mapping[str, Sequence[str]]) -> Recorded | None:
         """The inverse of `record`, for `rules diff` and `rules learn`."""

@@ -1,9 +1,10 @@
 """Every inspector. To add one, write its module and list it here."""
 
-from gatekeeper.policy.inspectors import Inspector, form, git, graphql, mcp, package, strict_json
+from gatekeeper.policy.inspectors import Inspector, form, git, graphql, kubernetes, mcp, package, strict_json
 from gatekeeper.policy.inspectors.model.inspector import ModelInspector
 
 _ALL: tuple[type[Inspector], ...] = (
+    kubernetes.KubernetesInspector,
     git.GitInspector,
     strict_json.JsonInspector,
     form.FormInspector,

@@ -5,8 +5,9 @@ from pathlib import PurePosixPath
 
 from msgspec import Struct
 
+from gatekeeper.ipc.messages.launch import Provisions
 from gatekeeper.pki import trust
-from gatekeeper.sandbox import environment, git_settings
+from gatekeeper.sandbox import environment, git_settings, kube_settings
 from gatekeeper.sandbox.mounts import trust_stores
 from gatekeeper.sandbox.spec import HOME, WORKSPACE, Account, Mount, Spec, is_in
 
@@ -25,7 +26,8 @@ class Layout(Struct, frozen=True):
     spare: PurePosixPath | None  # a tree that is left out if the image has files there
 
 
-def of(spec: Spec, more: Iterable[Mount], bundle: bytes, git_hosts: tuple[str, ...]) -> Layout:
+def of(spec: Spec, more: Iterable[Mount], provisions: Provisions) -> Layout:
+    bundle = provisions.trust_bundle.read_all()
     given = [*(mount.target for mount in (*spec.mounts, *spec.copies, *more)), *spec.other_work_trees]
     places = {*given, *spec.scratch, *_OF_THE_KERNEL}
     trees = sorted(place for place in places if places.isdisjoint(place.parents))
@@ -34,7 +36,8 @@ def of(spec: Spec, more: Iterable[Mount], bundle: bytes, git_hosts: tuple[str, .
     if not is_in(spec.directory, WORKSPACE):
         links[WORKSPACE] = spec.directory
     etc, certificates = environment.etc_files(spec.account), trust.decoded(bundle)
-    files = {name: etc[name].encode() for name in _REPLACED} | git_settings.files(git_hosts, spec)
+    files = {name: etc[name].encode() for name in _REPLACED} | git_settings.files(provisions.git_hosts, spec)
+    files |= kube_settings.files(provisions.clusters)
     placed = {PurePosixPath(name): data for name, data in (files | {environment.TRUST_BUNDLE: bundle}).items()}
     placed |= {file.target: file.content for file in trust_stores.for_chromium(certificates)}
     return Layout(

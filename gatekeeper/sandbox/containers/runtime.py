@@ -45,7 +45,7 @@ class Sandbox:
         variables = bubblewrap.variables(spec, provisions)
         self._environment = {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
         more = [*bounds.mounts(), *contents.enclosing()]
-        self._layout = layout.of(spec, more, provisions.trust_bundle.read_all(), provisions.git_hosts)
+        self._layout = layout.of(spec, more, provisions)
         # Its /dev/console is the terminal of its output. It gets none as input, or it would take control of that.
         outputs = {stream: terminal for stream, terminal in terminals.items() if stream}
         self._model = bubblewrap.Sandbox(replace(contents, spec=replace(spec, command=())), provisions, bounds, outputs)

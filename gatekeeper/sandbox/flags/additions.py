@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -15,6 +15,9 @@ from gatekeeper.policy.names import LOCALHOST
 from gatekeeper.policy.path_keys import KEY, key_path
 from gatekeeper.policy.patterns.hosts import canonical_pattern, canonical_range
 from gatekeeper.sandbox.flags import secret_flags
+
+if TYPE_CHECKING:
+    from gatekeeper.sandbox.flags.preset_flags import Expanded
 
 
 def base(config_file: Path | None) -> schema.Config:
@@ -57,7 +60,7 @@ def with_flags(
     secrets: Sequence[str] = (),
     uses: Sequence[str] = (),
     passthrough: Sequence[str] = (),
-    presets: tuple[list[schema.Rule], list[str]] | None = None,
+    presets: "Expanded | None" = None,
 ) -> schema.Config:
     try:
         ranges = tuple(canonical_range(text) for text in private)
@@ -69,7 +72,11 @@ def with_flags(
         *map(_host_port_rule, host_ports),
     ]
     added = {rule.name: rule for rule in listed}
-    from_presets, mirrors = presets or _expanded(uses, config.sandbox.workspace)
+    from_presets, mirrors, of_presets = presets or _expanded(uses, config.sandbox.workspace)
+    for name, spec in of_presets.items():
+        if config.credentials.get(name, spec) != spec:
+            raise UsageError(f"--preset {name}: the configuration already has a credential named '{name}'")
+    config = replace(config, credentials=config.credentials | of_presets)
     config = replace(config, sandbox=replace(config.sandbox, env=(*mirrors, *config.sandbox.env)))
     added |= {rule.name: rule for rule in from_presets}
     brokered = list(map(_secret, secrets))
@@ -86,12 +93,14 @@ def with_flags(
     for key, source in config.sources().items():
         if key[0] == "credentials" and key[1] in credentials and (problem := source_problem(config, key, source)):
             raise UsageError(f"--secret: {problem.removeprefix('env:')}")
+        if key[0] == "credentials" and key[1] in of_presets and (problem := source_problem(config, key, source)):
+            raise UsageError(f"--preset {key[1]}: {problem.removeprefix('file:')}")
     return config
 
 
-def _expanded(uses: Sequence[str], workspace: str | None) -> tuple[list[schema.Rule], list[str]]:
+def _expanded(uses: Sequence[str], workspace: str | None) -> "Expanded":
     if not uses:
-        return [], []
+        return [], [], {}
     from gatekeeper.sandbox.flags import preset_flags  # slow to import
 
     return preset_flags.expand(uses, workspace)

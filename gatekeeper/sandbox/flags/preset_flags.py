@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from gatekeeper.config import discovery, presets
+from gatekeeper.config import cluster_preset, discovery, presets
 from gatekeeper.config.discovery.findings import Findings
 from gatekeeper.config.discovery.machine import Machine
 from gatekeeper.core.errors import UsageError
@@ -15,12 +15,15 @@ from gatekeeper.policy import marks, schema
 from gatekeeper.sandbox.notices import tell
 from gatekeeper.sandbox.spec import Account
 
+type Expanded = tuple[list[schema.Rule], list[str], dict[str, schema.Credential]]
 
-def expand(uses: Sequence[str], workspace: str | None) -> tuple[list[schema.Rule], list[str]]:
-    """The rules, and the NAME=VALUE settings that point a sandbox's package managers at the registries."""
+
+def expand(uses: Sequence[str], workspace: str | None) -> Expanded:
+    """The rules, the NAME=VALUE settings that point package managers at the registries, and the credentials."""
     found = _registries(uses, Account.of_caller().host_path(workspace) if workspace else None)
     mirrors = [f"{name}={value}" for each in found.values() for name, value in each.variables.items()]
-    return list(_rules(uses, found)), mirrors
+    credentials: dict[str, schema.Credential] = {}
+    return list(_rules(uses, found, credentials)), mirrors, credentials
 
 
 def _registries(uses: Sequence[str], workspace: Path | None) -> dict[str, Findings]:
@@ -52,7 +55,10 @@ def _use(text: str) -> schema.Preset:
     return schema.Preset(name, given, credential=credential, marks=marked)
 
 
-def _rules(uses: Sequence[str], found: Mapping[str, Findings]) -> Iterator[schema.Rule]:
+def _rules(
+    uses: Sequence[str], found: Mapping[str, Findings], credentials: dict[str, schema.Credential]
+) -> Iterator[schema.Rule]:
+    """The presets' own credentials are added to `credentials`."""
     counts = Counter[str]()
     for written in map(_use, uses):
         try:
@@ -60,7 +66,9 @@ def _rules(uses: Sequence[str], found: Mapping[str, Findings]) -> Iterator[schem
             for use in _completed(written, found):
                 counts[file.stem] += 1
                 suffix = f"-{counts[file.stem]}" if counts[file.stem] > 1 else ""
-                yield from presets.expand(file, use, f"--preset {file.stem}{suffix}")
+                rules, added = cluster_preset.expand(file, use, f"--preset {file.stem}{suffix}", Path(), credentials)
+                credentials |= added
+                yield from rules
         except presets.BadUse as error:
             raise UsageError(f"--preset {written.use}: {error}") from None
 

@@ -17,6 +17,7 @@ from gatekeeper.policy.addresses import AddressClass
 from gatekeeper.policy.cel.conditions import ConditionError, checked
 from gatekeeper.policy.compiled import Policy
 from gatekeeper.policy.inspectors import git
+from gatekeeper.policy.inspectors.kubernetes import advice_for
 from gatekeeper.policy.inspectors.variable import cel_list
 from gatekeeper.policy.mistakes.rules import mistakes
 from gatekeeper.policy.model import DEFAULT_RULE, Decision
@@ -93,6 +94,8 @@ def _vet(seen: RecordedCrossing, config: schema.Config, names: set[str]) -> None
         raise _NoRule("cloud metadata is never allowed")
     if seen.is_refusal and (seen.rule != DEFAULT_RULE or seen.severity == "critical"):
         raise _NoRule(f"it was not refused for want of a rule: {seen.reason}")
+    if seen.kubernetes is not None:  # a rule for its path would have no credential, and cover every name in a list
+        raise _NoRule(f"it is a call to a cluster. {advice_for(seen.kubernetes)}")
     if seen.marks:
         raise _NoRule(f"its sandbox was marked {marks.quoted(seen.marks)}, and a rule would open it to any sandbox")
     if is_address(host):

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from gatekeeper.core import limits
 from gatekeeper.policy.inspectors import Recorded, git
+from gatekeeper.policy.inspectors.kubernetes import headers_for, query_for
 from gatekeeper.policy.inspectors.registry import INSPECTED, INSPECTORS
 from gatekeeper.policy.logins import Login
 from gatekeeper.policy.model import DEFAULT_PORTS, Decision, Identity, Pod, Request, Scheme
@@ -58,6 +59,7 @@ class RecordedCrossing(Struct, frozen=True):
     database: str | None = None
     role: str | None = None
     inspected: dict[str, tuple[str, ...]] = field(default_factory=lambda: dict.fromkeys(_FIELDS, ()))
+    kubernetes: dict[str, str] | None = None
     cut: bool = False
     websocket: bool = False
     count: int = 1
@@ -105,8 +107,11 @@ class RecordedCrossing(Struct, frozen=True):
             return None
         scheme = self.scheme or ("http" if self.port == DEFAULT_PORTS["http"] else "https")
         query = f"?service={self.service}" if self.service and self.path.endswith("/info/refs") else ""
+        query = query or query_for(self.kubernetes or {})
         upgrade = "websocket" if self.websocket else None
-        return Request(self.method, scheme, self.host, self.port, self.path + query, [], upgrade)
+        return Request(
+            self.method, scheme, self.host, self.port, self.path + query, headers_for(self.kubernetes or {}), upgrade
+        )
 
     @property
     def unknown(self) -> frozenset[str]:

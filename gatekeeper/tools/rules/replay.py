@@ -7,6 +7,7 @@ from typing import NamedTuple
 from gatekeeper.policy.cel.conditions import ConditionError
 from gatekeeper.policy.host_rules import HostRules
 from gatekeeper.policy.inspectors import Unreadable, git
+from gatekeeper.policy.inspectors.kubernetes import KubernetesInspector
 from gatekeeper.policy.patterns.globs import BadLabel
 from gatekeeper.policy.readings import AmbiguousPath
 from gatekeeper.policy.rules.rule import Rule
@@ -100,8 +101,10 @@ def _blind_spots(rule: Rule, host_rules: HostRules, seen: RecordedCrossing, prob
         return names
     try:  # the rest of its condition may settle it
         for facts in host_rules.matcher.readings(probe.request, probe.moment):
+            if KubernetesInspector.name in rule.head_parts:
+                facts |= KubernetesInspector().head(probe.request, probe.request.method, str(facts["request.path"]))
             rule.condition.holds({name: value for name, value in facts.items() if name not in names})
-    except (AmbiguousPath, ConditionError):
+    except (AmbiguousPath, ConditionError, Unreadable):
         return names
     # Even so, a body that cannot be read would deny.
     return names if rule.body_parts and probe.request.method not in ("GET", "HEAD") else set()

@@ -1,0 +1,21 @@
+"""What the `kubernetes` preset adds to a configuration. None of it is written in a file, and none is secret."""
+
+from msgspec import Struct
+
+
+class KubeContext(Struct, frozen=True):
+    """Where a credential of type `kubeconfig` is found."""
+
+    files: tuple[str, ...]  # merged as kubectl merges them
+    context: str
+    server: str  # the URL that the rules were made for
+    secret_files: tuple[str, ...] = ()  # those that the context names
+    program: str | None = None  # its exec plugin, with the arguments, as an `exec:` source
+
+
+class Cluster(Struct, frozen=True):
+    """One context of a sandbox's kubeconfig."""
+
+    context: str
+    server: str  # as the sandbox reaches it
+    namespace: str
