@@ -19,7 +19,7 @@ from tests.system.test_privileges import memory_holds
 pytestmark = heavy
 
 INSTALLED = CHECKOUT / "build/postgres"  # by scripts/install-clients
-HOST, ADDRESS = "db.forge.test", "203.0.113.32"
+HOST, ADDRESS = "db.forge.test", "203.0.113.54"
 NOBODY = 65534
 # SASLprep changes the second and refuses the third, which PostgreSQL then takes as it is.
 PASSWORDS = {"reader": "canary-0c1d5e77a9b34f60", "owner": "canary-\u2168-\xe4", "odd": "canary-\U0001f418"}
@@ -202,7 +202,7 @@ def test_a_refusal_is_printed_once_and_nothing_reaches_the_server(start, server)
 
 
 def test_each_login_as_the_owner_needs_an_approval_of_its_own(start, server):
-    sandbox, before = start(), server.arrivals()
+    sandbox, before = start(RULES.replace("action: ask", "action: ask, allow_for: 5m")), server.arrivals()
     daemon = sandbox.daemon
     errors = sandbox.fails(psql(role="owner")).stderr
     [approval] = daemon.approvals()
@@ -214,6 +214,9 @@ def test_each_login_as_the_owner_needs_an_approval_of_its_own(start, server):
     assert server.arrivals() == before
     assert sandbox.succeeds(psql(role="owner")).stdout == "owner\n"
     assert "needs approval" in sandbox.fails(psql(role="owner")).stderr
+    pending = [each["id"] for each in daemon.approvals() if each["state"] == "pending"]
+    daemon.command("approvals", "approve", pending[0], "--allow-for", "5m", check=True)
+    assert sandbox.succeeds(f"{psql(role='owner')} && {psql(role='owner')}").stdout == "owner\nowner\n"
 
 
 @pytest.mark.parametrize("version", ["3.0", "3.2"])

@@ -96,6 +96,10 @@ class Server:
     def _scram(self, sock):
         mechanism = ScramMechanism()
         scram = mechanism.make_server(lambda _: mechanism.make_auth_info(self.password))
+        if self.fault == "hangs up after offering binding":
+            sock.sendall(authentication(10, b"SCRAM-SHA-256\0SCRAM-SHA-256-PLUS\0\0"))
+            self._response(sock)
+            raise EOFError
         sock.sendall(authentication(10, b"SCRAM-SHA-256\0\0"))
         scram.set_client_first(self._response(sock).partition(b"\0")[2][4:].decode())
         first = scram.get_server_first()

@@ -1,5 +1,7 @@
 """Logins to PostgreSQL, between a client and a server that are both written by hand and may both misbehave."""
 
+import re
+
 import pytest
 
 from tests.lab import postgres
@@ -52,9 +54,11 @@ def test_a_server_that_does_not_prove_itself_gets_no_password_and_no_session(ser
         "no proof": "left out a step",
         "wrong proof": "is not valid",
         "asks again": "out of place",
+        "hangs up after offering binding": "closed during the login",
     }
     for server.fault, reason in faults.items():
         assert reason in error_of(box, HELLO + b"early query")
+    assert re.match(rb"SCRAM-SHA-256-PLUS\0.{4}p=tls-server-end-point,", server.received[-1], re.DOTALL)
     server.fault, before = None, len(server.received)
     assert "certificate was not accepted" in error_of(box, host="db.stranger.test")
     assert len(server.received) == before and not any(b"early query" in data for data in server.received)

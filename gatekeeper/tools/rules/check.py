@@ -100,6 +100,7 @@ class _RuleChecker:
         self._asks = Coverage(rule for rule in live if rule.action == "ask")
         self._bounds = Coverage(rule for rule in live if _bounds_bytes(rule))
         self._terminating = Coverage(outline(rule) for rule in live if rule.terminates)
+        self._databases = Coverage(rule for rule in live if rule.is_postgres)
         keyed = [rule for rule in live if rule.spec.credential]
         self._keyed = Coverage(keyed if len({rule.spec.credential for rule in keyed}) > 1 else ())
 
@@ -121,6 +122,12 @@ class _RuleChecker:
             if rule.looks_at_request and any(map(pattern_network, rule.spec.hosts)):
                 cause = "behind a name, a deny on an address refuses every request, whatever it says about requests"
                 yield "no-effect", "hosts", cause
+            if rule.reads_login and not any(any(self._databases.meeting(rule, reach)) for reach in reaches(rule)):
+                yield (
+                    "no-effect",
+                    "when",
+                    "no rule with `protocol: postgres` opens its hosts, so no login is read there",
+                )
             return
         yield from self._hosts(rule)
         if rule.passes_through and (over := _all_covered(outline(rule), self._terminating)):
@@ -200,6 +207,8 @@ def _observing(rule: Rule) -> _Found:
         return
     if rule.action == "ask":
         yield "no-effect", "mode", "observing never skips an approval, so this rule still asks"
+    elif rule.spec.protocol == "postgres":
+        yield "no-effect", "mode", "observing lifts no refusal of a login, since that would get no credential"
     elif rule.action == "deny" and all(map(pattern_network, rule.spec.hosts)):
         yield "no-effect", "mode", "observing never lifts a deny on an address"
     else:

@@ -382,7 +382,7 @@ def _lost_brokering(old: RuleSet, new: RuleSet) -> Iterator[Widening]:
 def _brokered(rules: RuleSet) -> Iterator[tuple[Rule, Rule]]:
     """Each rule with a credential, and a rule for the hosts and sandboxes that it has in common with that."""
     for rule in rules.rules:
-        if (credential := rules.credentials.get(rule.spec.credential or "")) is None:
+        if (credential := rules.credentials.get(rule.spec.credential or "")) is None or rule.is_postgres:
             continue
         bound = schema.Rule("", credential.hosts, users=credential.users, labels=credential.labels)
         if (scope := common_scope(rule.spec, bound)) is not None:

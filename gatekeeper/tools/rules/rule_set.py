@@ -81,7 +81,7 @@ def _on_other_ports(rules: list[Rule]) -> Iterator[Rule]:
             continue
         shape = outline(opener)
         for ask in dict.fromkeys(ask for reach in reaches(shape) for ask in asks.meeting(shape, reach)):
-            scope = common_scope(ask.spec, opener.spec)
+            scope = common_scope(ask.spec, opener.spec) if opener.is_postgres or not ask.is_postgres else None
             if scope is not None and (ask.can_judge_raw_tcp or not opener.raw):
                 following = Rule(replace(scope, ports=opened))
                 yield following.for_raw_tcp if opener.raw else following

@@ -14,6 +14,7 @@ credentials:
 READ = "name: read, protocol: postgres, credential: ro"
 OWN = "name: own, protocol: postgres, credential: rw"
 ASK, ONLY_APP = f"{OWN}, action: ask", f"{READ}, when: postgres.database == 'app'"
+NOT_HR = "name: hr, protocol: postgres, action: deny, when: postgres.database == 'hr'"
 
 
 def test_explain_gives_the_role_and_the_condition_of_each_rule(rules, write):
@@ -34,7 +35,9 @@ def test_explain_gives_the_role_and_the_condition_of_each_rule(rules, write):
 @pytest.mark.parametrize(
     ("listed", "codes"),
     [
-        ([READ, ASK], []),
+        ([READ, ASK, NOT_HR], []),
+        ([READ, ASK, f"{NOT_HR}, hosts: b.test"], ["no-effect"]),
+        ([READ, ASK, f"{NOT_HR}, mode: observe"], ["no-effect"]),
         ([READ, f"{READ.replace('read', 'other', 1)}, action: ask", OWN], ["shadowed"]),
         ([f"{READ}, ports: 6432", OWN], ["credential"]),
         ([f"{READ}, when: postgres.user == 'owner'", OWN], ["never-true"]),
@@ -52,6 +55,9 @@ def test_check_tells_roles_apart(rules, write, monkeypatch, listed, codes):
     [
         ([READ, ASK], [READ], None),
         ([READ, OWN], [READ, ASK], None),
+        ([READ, "name: web"], ["name: web"], None),
+        ([READ, ASK], [READ, ASK, NOT_HR], None),
+        ([READ, NOT_HR], [READ], "no longer denies"),
         ([READ], [READ, ASK], "lets a person approve a.test:5432 as PostgreSQL's role owner"),
         ([READ, ASK], [READ, OWN], "no longer needs approval"),
         ([ONLY_APP], [READ], "was postgres.database == 'app', is absent"),
@@ -63,6 +69,11 @@ def test_check_tells_roles_apart(rules, write, monkeypatch, listed, codes):
 def test_diff_says_what_widens(rules, write, old, new, widened):
     ran = rules("diff", write("old.yaml", config(*old, settings=KEYS)), write("new.yaml", config(*new, settings=KEYS)))
     assert (widened or "nothing widened") in ran.out
+
+
+def test_an_ask_for_postgres_does_not_follow_to_a_port_for_http(rules, write):
+    old, new = config(ASK, settings=KEYS), config(ASK, "name: web, ports: 8080", settings=KEYS)
+    assert rules("diff", write("old.yaml", old), write("new.yaml", new)).out.count("widened") == 1
 
 
 def test_diff_replays_a_recorded_login_and_learn_proposes_no_rule_for_it(rules, write):
