@@ -75,30 +75,28 @@ class ClientSession:
 
 
 class IdleStreams:
-    """A pool of idle connections. The newest is used first, and a sweep closes those that have gone stale."""
+    """A pool of idle connections. The newest is used first, the oldest makes room, and a sweep closes stale ones."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._idle: dict[Hashable, list[tuple[Stream, str | None, float]]] = {}
-        self._count = 0
+        self._by_age: dict[Stream, tuple[Hashable, str | None, float]] = {}  # with its key, address and time
+        self._by_key: dict[Hashable, list[Stream]] = {}
         self._sweeper: asyncio.TimerHandle | None = None
 
     def take(self, key: Hashable, max_age: float) -> tuple[Stream, str | None] | None:
-        entries = self._idle.get(key)
-        while entries:
-            stream, address, since = entries.pop()
-            self._count -= 1
+        streams = self._by_key.get(key)
+        while streams:
+            _, address, since = self._by_age.pop(stream := streams.pop())
             if stream.idle and self._loop.time() - since < max_age:
                 return stream, address
             stream.close()
         return None
 
     def put(self, key: Hashable, stream: Stream, address: str | None) -> None:
-        if self._count >= limits.IDLE_UPSTREAMS:
-            stream.close()
-            return
-        self._idle.setdefault(key, []).append((stream, address, self._loop.time()))
-        self._count += 1
+        if len(self._by_age) >= limits.IDLE_UPSTREAMS:
+            self._drop(next(iter(self._by_age)))
+        self._by_age[stream] = key, address, self._loop.time()
+        self._by_key.setdefault(key, []).append(stream)
         if self._sweeper is None:
             self._sweeper = self._loop.call_later(1, self._sweep)
 
@@ -107,13 +105,13 @@ class IdleStreams:
             self._sweeper.cancel()
         self._sweep(max_age=-1)
 
+    def _drop(self, stream: Stream) -> None:
+        self._by_key[self._by_age.pop(stream)[0]].remove(stream)
+        stream.close()
+
     def _sweep(self, max_age: float = limits.IDLE_UPSTREAM_SECONDS) -> None:
-        everything, self._idle, self._count = self._idle, {}, 0
-        for key, entries in everything.items():
-            for stream, address, since in entries:
-                if stream.idle and self._loop.time() - since < max_age:
-                    self._idle.setdefault(key, []).append((stream, address, since))
-                    self._count += 1
-                else:
-                    stream.close()
-        self._sweeper = self._loop.call_later(1, self._sweep) if self._count else None
+        for stream, (_, _, since) in list(self._by_age.items()):
+            if not stream.idle or self._loop.time() - since >= max_age:
+                self._drop(stream)
+        self._by_key = {key: streams for key, streams in self._by_key.items() if streams}
+        self._sweeper = self._loop.call_later(1, self._sweep) if self._by_age else None

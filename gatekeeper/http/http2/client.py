@@ -77,6 +77,7 @@ class SharedConnections:
 
     def __init__(self) -> None:
         self._open: dict[Hashable, dict[Connection, str | None]] = {}
+        self._by_use: dict[Connection, None] = {}  # those that are shared, from the one used least lately
         self._readers = Tasks()
 
     def call(self, key: Hashable) -> Http2Call | None:
@@ -85,14 +86,17 @@ class SharedConnections:
             room = min(protocol.remote_settings.max_concurrent_streams, _STREAMS_BEFORE_SETTINGS)
             spent = protocol.highest_outbound_stream_id >= _LAST_STREAM
             if not connection.closing and not spent and len(connection.streams) + connection.reserved < room:
+                self._by_use[connection] = self._by_use.pop(connection, None)
                 return Http2Call(connection, address, reused=True)
         return None
 
     def adopt(self, key: Hashable | None, stream: Stream, address: str | None) -> Http2Call:
         """Start HTTP/2 on a connection. Without a key, it carries one request only."""
         connection = Connection(stream, client_side=True)
-        if key is None or len(self._readers) >= limits.IDLE_UPSTREAMS:
+        if key is None or not self._make_room():
             key, connection.closing = None, True
+        else:
+            self._by_use[connection] = None
         self._open.setdefault(key, {})[connection] = address
         self._readers.start(on_same_budget(self._read(key, connection)))
         return Http2Call(connection, address, reused=False)
@@ -100,11 +104,21 @@ class SharedConnections:
     async def close(self) -> None:
         await self._readers.stop()
 
+    def _make_room(self) -> bool:
+        """Whether another connection can be shared, if need be in place of the one that has been idle longest."""
+        if len(self._by_use) < limits.IDLE_UPSTREAMS:
+            return True
+        if (idle := next((each for each in self._by_use if not (each.streams or each.reserved)), None)) is not None:
+            del self._by_use[idle]
+            idle.close()
+        return idle is not None
+
     async def _read(self, key: Hashable, connection: Connection) -> None:
         try:
             with suppress(ProtocolBroken):  # each stream has been told
                 await connection.run(limits.IDLE_UPSTREAM_SECONDS)
         finally:
+            self._by_use.pop(connection, None)
             del self._open[key][connection]
             if not self._open[key]:
                 del self._open[key]
