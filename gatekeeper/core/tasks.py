@@ -186,7 +186,7 @@ async def until_readable(descriptor: int) -> None:
 class Acceptor:
     """Accepts connections. asyncio's servers call `listen`, which the proxy's filter refuses."""
 
-    def __init__(self, listener: socket.socket, accepted: Callable[[socket.socket], None]) -> None:
+    def __init__(self, listener: socket.socket, accepted: Callable[[socket.socket], object]) -> None:
         self._listener = listener
         self._accepted = accepted
         self._loop = asyncio.get_running_loop()

@@ -6,7 +6,7 @@ differ.
 """
 
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, Literal
 
@@ -98,17 +98,20 @@ class Packet:
         return Packet(kind, serial, body, descriptors, version)
 
     @staticmethod
-    def receive(sock: socket.socket) -> "Packet | None":
-        """Reads one packet. None at the end of the stream."""
+    def receive(
+        sock: socket.socket, buffer: memoryview | None = None, owner: Callable[[int], Descriptor] = Descriptor
+    ) -> "Packet | None":
+        """Reads one packet. None at the end of the stream. Any thread but the main one must bring a buffer."""
+        buffer = buffer or _buffer()
         space = socket.CMSG_SPACE(4 * _MAX_DESCRIPTORS)
-        size, ancillary, flags, _ = sock.recvmsg_into([_buffer()], space, socket.MSG_CMSG_CLOEXEC)
+        size, ancillary, flags, _ = sock.recvmsg_into([buffer], space, socket.MSG_CMSG_CLOEXEC)
         rights = (data for _, kind, data in ancillary if kind == socket.SCM_RIGHTS)
-        descriptors = [Descriptor(number) for data in rights for number in memoryview(data).cast("i")]
+        descriptors = [owner(number) for data in rights for number in memoryview(data).cast("i")]
         if size == 0:
             return None
         if flags & socket.MSG_TRUNC:
             raise BadMessage(f"a message is larger than {limits.MESSAGE_BYTES} bytes")
-        envelope = _decode(bytes(_buffer()[:size]), _Envelope)
+        envelope = _decode(bytes(buffer[:size]), _Envelope)
         return Packet(envelope.kind, envelope.serial, bytes(envelope.body), descriptors, envelope.version)
 
     def send(self, sock: socket.socket) -> None:

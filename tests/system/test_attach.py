@@ -32,6 +32,28 @@ LAUNCHERS = f"""
       - {{group: {USER}, labels: {{team: [web], repo: ["acme/*"]}}, fixed_labels: {{tier: guest}}, max_sandboxes: 2}}
 """
 FETCH = ["curl", "-sS", "--max-time", "20", "http://docs.forge.test/"]
+# Leaves the daemon with the last copy of sockets whose close waits for unsent bytes, and does not let them be sent.
+LINGER = """
+import socket, struct, sys
+from gatekeeper.ipc.messages.launch import Visit
+from gatekeeper.ipc.wire import COMMAND_VERSION, Packet
+from gatekeeper.linux.files import Descriptor
+server, control = socket.create_server(("127.0.0.1", 0)), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+control.connect(sys.argv[1])
+def lingering():
+    sock = socket.create_connection(server.getsockname())
+    sock.send(bytes(1 << 24), socket.MSG_DONTWAIT)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 600))
+    return Descriptor(sock.detach())
+if sys.argv[2] == "refused":
+    Packet.of("call", 1, Visit("none", 80, lingering(), lingering()), COMMAND_VERSION).send(control)
+for _ in range(2 * (sys.argv[2] == "malformed")):  # the second is never read
+    sent = lingering()
+    socket.send_fds(control, [b"x"], [sent.fileno()])
+    sent.close()
+print(flush=True)
+sys.stdin.read()
+"""
 CROWD = """
 import pathlib, sys
 from gatekeeper.ipc import client, wire
@@ -278,6 +300,19 @@ class TestLaunchers:
             [sys.executable, "-c", CROWD, daemon.state / "control.sock"], preexec_fn=as_user, capture_output=True
         )
         assert int(done.stdout) == admitted, done.stderr
+
+    @pytest.mark.parametrize("message", ["refused", "malformed"])
+    def test_a_descriptor_that_blocks_holds_up_nobody_else(self, daemon, as_user, message):
+        words = [sys.executable, "-c", LINGER, daemon.state / "control.sock", message]
+        processes = json.loads(daemon.command("status", "--json").stdout)["processes"]
+        [control] = [each["pid"] for each in processes if each["role"] == "control"]
+        os.kill(control, signal.SIGSTOP)  # so that the sender has closed its own copies
+        with subprocess.Popen(words, preexec_fn=as_user, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as sender:
+            is_sent = sender.stdout.readline()
+            os.kill(control, signal.SIGCONT)
+            assert (is_sent, daemon.command("run", "--label=team=web", "--", *FETCH).returncode) == (b"\n", 0)
+            assert Path(f"/proc/{control}").exists()
+        assert daemon.theirs("status").returncode == 0
 
     def test_others_are_told_why_not(self, daemon):
         assert daemon.theirs("status").returncode == 0

@@ -5,6 +5,7 @@ import fcntl
 import os
 import socket
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
@@ -21,6 +22,7 @@ from gatekeeper.core.errors import GatekeeperError
 from gatekeeper.core.tasks import Acceptor, Tasks
 from gatekeeper.core.text import printable
 from gatekeeper.daemon.control import rejection
+from gatekeeper.daemon.control.launcher_channel import LauncherChannel
 from gatekeeper.daemon.control.model_spending import Accounting
 from gatekeeper.daemon.control.sandbox import ControlledSandbox
 from gatekeeper.daemon.worker import Worker
@@ -58,6 +60,7 @@ class _Quota:
 
     connections: int = 0
     calls: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_CALLS_PER_USER))
+    thread: Executor = field(default_factory=lambda: ThreadPoolExecutor(1))  # for whatever touches their descriptors
 
 
 class ControlServer:
@@ -100,7 +103,7 @@ class ControlServer:
             rejection.close(sock)
             return
         quota.connections += 1
-        work = rejection.reject(sock, objection) if objection else session.serve(sock, quota.calls)
+        work = rejection.reject(sock, objection) if objection else session.serve(sock, quota)
         self._tasks.start(work).add_done_callback(lambda _: self._release(key))
 
     def _release(self, key: int | None) -> None:
@@ -119,10 +122,12 @@ class Session:
         self._who = who
         self._groups = groups
 
-    async def serve(self, sock: socket.socket, calls: asyncio.Semaphore) -> None:
-        backlog = limits.QUEUED_MESSAGES if self._who.is_owner else limits.CALLS_AT_ONCE
-        handlers = dict.fromkeys(COMMANDS, partial(self._handle, calls))
-        self._channel = Channel(sock, "command", handlers, backlog, COMMAND_VERSION)
+    async def serve(self, sock: socket.socket, quota: _Quota) -> None:
+        handlers, self._thread = dict.fromkeys(COMMANDS, partial(self._handle, quota.calls)), quota.thread
+        if self._who.is_owner:
+            self._channel = Channel(sock, "command", handlers, limits.QUEUED_MESSAGES, COMMAND_VERSION)
+        else:
+            self._channel = LauncherChannel(sock, handlers, quota.thread)
         await self._channel.finished()  # hanging up does not free the place of a call that still waits
 
     def launcher_entries(self) -> list[Launchers]:
@@ -189,7 +194,10 @@ class Session:
         return await self._supervisor.call(replace(message, **self._vetted(message.claims)), Redacted)
 
     async def attach(self, message: launch.Attach) -> launch.Attached:
-        _check_descriptors(message)
+        if self._who.is_owner:
+            _check_descriptors(message)
+        else:
+            await asyncio.get_running_loop().run_in_executor(self._thread, _check_descriptors, message)
         return await self._supervisor.call(replace(message, **self._vetted(message.claims)), launch.Attached)
 
     async def watch(self, message: launch.Watch) -> None:
@@ -216,6 +224,8 @@ class Session:
         return running.Connection(near)
 
     async def visit(self, message: launch.Visit) -> Done:
+        for descriptor in (message.visitor, message.server):
+            _check_tcp(descriptor)
         return await self._control.proxy_of(message.sandbox).call(message, Done)
 
     async def detach(self, message: launch.Detach) -> Done:
@@ -312,6 +322,18 @@ def _check_descriptors(message: launch.Attach) -> None:
         return
     except OSError:
         raise GatekeeperError("that is not a process") from None
+
+
+def _check_tcp(descriptor: Descriptor) -> None:
+    """Refuses any but a TCP socket. Another could hold up the proxy, or carry descriptors that do."""
+    try:
+        sock = socket.socket(fileno=descriptor.fileno())
+    except OSError:
+        raise GatekeeperError("that is not a TCP connection") from None
+    is_tcp = sock.family in (socket.AF_INET, socket.AF_INET6) and sock.proto == socket.IPPROTO_TCP
+    sock.detach()
+    if not is_tcp:
+        raise GatekeeperError("that is not a TCP connection")
 
 
 def _check_sealed(file: Descriptor) -> None:

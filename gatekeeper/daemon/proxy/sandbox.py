@@ -3,8 +3,10 @@
 import asyncio
 import socket
 from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from gatekeeper.audit.recorder import Attempt, Recorder
 from gatekeeper.core import limits
@@ -64,6 +66,7 @@ class ProxiedSandbox:
         pipeline.broker = self._broker = BrokerClient(broker, policy.sandbox.id, pipeline.quotas)
         pipeline.postgres_broker = PostgresBroker(broker, pipeline.quotas)
         self._connections = Tasks()
+        self._closer = ThreadPoolExecutor(1)  # it starts with the first visit
         self._unused = UnusedConnections()
         self._resolver = Resolver(
             listeners.dns_udp.into_socket(), policy, recorder, self._pool, control, pipeline.quotas
@@ -83,7 +86,19 @@ class ProxiedSandbox:
         ]
 
     def visit(self, visit: Visit) -> None:
-        self._accepted(partial(self._serve_visitor, visit.server, visit.port), visit.visitor.into_socket())
+        """The launcher can make the last `close` of these sockets wait, with SO_LINGER. So a thread does that one."""
+        copies, visitor = [visit.visitor.copy(), visit.server.copy()], visit.visitor.into_socket()
+
+        def let_go(_: object = None) -> None:
+            visitor.close()
+            visit.server.close()
+            for copy in copies:
+                self._closer.submit(copy.close)
+
+        if task := self._accepted(partial(self._serve_visitor, visit.server, visit.port), visitor):
+            task.add_done_callback(let_go)
+        else:
+            let_go()
 
     def review(self) -> None:
         self._resolver.forget()
@@ -116,10 +131,9 @@ class ProxiedSandbox:
         with suppress(GatekeeperError):
             await self._control.call(Done(), Done)  # control has now had every notice
 
-    def _accepted(self, service: Service, sock: socket.socket) -> None:
+    def _accepted(self, service: Service, sock: socket.socket) -> asyncio.Task[Any] | None:
         if len(self._connections) < (most := self.policy.compiled.config.limits.connections):
-            self._connections.start(self.pipeline.quotas.cpu.run(self._serve(service, sock)))
-            return
+            return self._connections.start(self.pipeline.quotas.cpu.run(self._serve(service, sock)))
         address, port = sock.getsockname()
         reason = f"the sandbox already has {most} connections open"
         host = self._pool.known_name(address) or address
@@ -129,6 +143,7 @@ class ProxiedSandbox:
         self._recorder.refused(Attempt("tcp", host, port), verdict)
         reset_on_close(sock)
         sock.close()
+        return None
 
     @staticmethod
     async def _serve(service: Service, sock: socket.socket) -> None:
