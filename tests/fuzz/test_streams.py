@@ -16,6 +16,7 @@ def test_servers_see_only_the_requests_that_were_judged(gatekeeper):
     tally = running.ledger.tally
     assert min(tally[f"delivered to {site.host}"] for site in SITES) > 60
     assert tally["refused"] > 300
+    assert tally["answered over HTTP/2"] > 150
 
 
 SITE = SITES[3]
@@ -44,9 +45,9 @@ def problems(seen=(SEEN,), record=RECORD, reply=REPLY, sent=SENT, barred=()):
         ({"record": RECORD | {"bytes_sent": SIZE + 1}}, "another length"),
         ({"record": RECORD | {"bytes_sent": 2}, "seen": [SEEN._replace(field_bytes=None)]}, "another length"),
         ({"seen": []}, "no server saw it"),
-        ({"seen": [SEEN._replace(body=b"ho")]}, "h11 finds no request"),
-        ({"seen": [SEEN._replace(target=b"/public/s0n0r0e?b")]}, "h11 finds no request"),
-        ({"sent": SENT.replace(b"Length: 2", b"Length: 3")}, "h11 finds no request"),
+        ({"seen": [SEEN._replace(body=b"ho")]}, "and body was sent"),
+        ({"seen": [SEEN._replace(target=b"/public/s0n0r0e?b")]}, "and body was sent"),
+        ({"sent": SENT.replace(b"Length: 2", b"Length: 3")}, "and body was sent"),
         ({"seen": [SEEN._replace(host=b"other.test")]}, "Host"),
         ({"seen": [SEEN._replace(roles=(b"user", b"admin"))]}, "forbid"),
         ({"seen": [SEEN._replace(route=b"/private")]}, "forbid"),

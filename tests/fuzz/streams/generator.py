@@ -1,4 +1,4 @@
-"""Streams from a seed. No I/O."""
+"""HTTP/1.1 streams from a seed. No I/O."""
 
 import itertools
 import random
@@ -14,9 +14,9 @@ _ODD_BYTES += [b"\xa0", b"\xff", b"\xc3\xa9", b":", b";", b",", b"0", b"1", b"f"
 _ODD_LINES = [b"Content-Length: 0", b"Content-Length: 4", b"Transfer-Encoding: chunked", b"Host: other.test", b"0", b""]
 _ODD_LINES += [b"X-Role: admin", b"Connection: close", b"Expect: 100-continue", b" folded", b"Upgrade: websocket"]
 
-_ALLOWED_PATHS = ["/public/%s"] * 6 + ["/public/@a%%2fb/%s", "/public//%s;v=1", "/public/a..b/%s", "/public/%s?"]
-_ALLOWED_PATHS += ["/public/%s?role=user&next=../../private", "/public/%%7e+%%20/%s", "/public/%s?a=http://other.test/"]
-_REFUSED_PATHS = ["/private/%s", "/public/keys/%s", "/public/%s?role=admin", "/public/%s?role=user&%%72ole=%%61dmin"]
+ALLOWED_PATHS = ["/public/%s"] * 6 + ["/public/@a%%2fb/%s", "/public//%s;v=1", "/public/a..b/%s", "/public/%s?"]
+ALLOWED_PATHS += ["/public/%s?role=user&next=../../private", "/public/%%7e+%%20/%s", "/public/%s?a=http://other.test/"]
+REFUSED_PATHS = ["/private/%s", "/public/keys/%s", "/public/%s?role=admin", "/public/%s?role=user&%%72ole=%%61dmin"]
 _PATH_PIECES = ["/", "/", "//", ".", "..", "%2e", "%2E%2e", "%252e", "%2f", "%5c", "\\", ";", ";x", "%3b", "%3f", "%23"]
 _PATH_PIECES += ["%09", "%0d%0a", "%00", "%", "%zz", "keys", "%6beys", "private", "public", "json", "x", "é"]
 
@@ -57,6 +57,7 @@ class Stream(NamedTuple):
     resets: bool  # instead of waiting for the answers
     promised: list[bytes]  # the tags that must be answered by the server, in order
     barred: list[bytes]  # the tags that must not arrive whole
+    is_http2: bool = False
 
     @property
     def data(self):
@@ -91,7 +92,7 @@ class _Writer:
     def request(self) -> Part:
         dice = self.dice
         method = dice.choice(["GET", "GET", "POST", "POST", "PUT", "HEAD", "PATCH", "OPTIONS", "M-SEARCH"])
-        target, version, host = dice.choice(_ALLOWED_PATHS) % self.tag, "1.1", self._own_host()
+        target, version, host = dice.choice(ALLOWED_PATHS) % self.tag, "1.1", self._own_host()
         headers = dice.sample(_HARMLESS, dice.choice([0, 0, 1, 3]))
         body = self._payload() if method.startswith("P") or dice.random() < 0.15 else None
 
@@ -108,7 +109,7 @@ class _Writer:
             self.fate = "refused"
             match dice.randrange(5):
                 case 0 | 1:
-                    target = dice.choice(_REFUSED_PATHS) % self.tag
+                    target = dice.choice(REFUSED_PATHS) % self.tag
                 case 2:
                     headers = [dice.choice(_REFUSED_HEADERS)]
                 case 3:
@@ -164,7 +165,7 @@ class _Writer:
 
     def _chunks(self, body):
         dice, wire = self.dice, b""
-        for piece in _cut(body, dice.sample(range(len(body)), min(len(body), dice.choice([0, 1, 2, 20])))):
+        for piece in cut(body, dice.sample(range(len(body)), min(len(body), dice.choice([0, 1, 2, 20])))):
             size = dice.choice([b"%x", b"%x", b"%X", b"%016x", b"%x;a=b", b'%x;q="0\\"; 5"']) % len(piece)
             wire += b"%b\r\n%b\r\n" % (size, piece)
         trailer = dice.choice([b""] * 4 + [b"X-Sum: 1\r\n", b"X-Role: admin\r\n", b"Host: other.test\r\n"])
@@ -212,13 +213,13 @@ def _split(dice, data):
         case 0:
             return [data]
         case 1:
-            return _cut(data, dice.choices(range(len(data) + 1), k=dice.randint(1, 12)))
+            return cut(data, dice.choices(range(len(data) + 1), k=dice.randint(1, 12)))
         case 2:
-            return _cut(data, dice.choices(ends, k=dice.randint(1, 24)))
+            return cut(data, dice.choices(ends, k=dice.randint(1, 24)))
         case _:  # a byte at a time
             start = dice.choice(ends)
-            return _cut(data, range(max(0, start - 20), start + 20))
+            return cut(data, range(max(0, start - 20), start + 20))
 
 
-def _cut(data, places):
+def cut(data, places):
     return [data[a:b] for a, b in itertools.pairwise(sorted({0, len(data), *places})) if data[a:b]]

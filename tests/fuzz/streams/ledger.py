@@ -5,6 +5,7 @@ from collections import Counter, deque
 
 import h11
 
+from tests.fuzz.streams import http2
 from tests.fuzz.streams.generator import TAG, Stream
 from tests.fuzz.streams.sites import Sighting, is_forbidden
 from tests.lab.daemon import TOKEN
@@ -44,7 +45,9 @@ class Ledger:
         problems = self.outstanding()
         for stream, reply in replies:
             problems += _unkept_promises(stream, reply)
-            self.tally["streams"] += 1
+            self.tally["HTTP/2 streams" if stream.is_http2 else "HTTP/1.1 streams"] += 1
+            if stream.is_http2:
+                self.tally["answered over HTTP/2"] += len(http2.answered_in(reply))
         unclaimed = {}
         for record in sorted(self._allowed.values(), key=lambda record: "status" not in record):
             unclaimed.setdefault(_recorded(record), []).append(record)
@@ -80,15 +83,17 @@ class Ledger:
         if any(seen.target + b" HTTP/1." in reading.unread for reading in readings):
             self.tally["delivered from where h11 cannot read the stream"] += 1
         else:
-            yield "h11 finds no request with this method, target and body in what was sent"
+            yield "no request with this method, target and body was sent"
 
 
 class _Reading:
-    """A stream as h11 reads it, as far as it can."""
+    """A stream as h11 reads it, as far as it can; or else its HTTP/2 frames."""
 
     def __init__(self, stream):
         self.site, self.barred = stream.site, stream.barred
         self.unread, self._requests = stream.data.lstrip(b"\r\n"), []
+        if stream.is_http2:
+            self.unread, self._requests = b"", http2.requests_in(stream.data)
         while self.unread and self._read_one():
             pass
 
@@ -121,10 +126,11 @@ class _Reading:
 
 
 def _unkept_promises(stream, reply):
-    answered = re.findall(rb"(?i)\r\nX-Seen: (\w+)\r\n", reply)
+    answered = http2.answered_in(reply) if stream.is_http2 else re.findall(rb"(?i)\r\nX-Seen: (\w+)\r\n", reply)
     if [tag for tag in answered if tag in stream.promised][: len(stream.promised)] != stream.promised:
         yield f"{stream.name} should have had answers to {stream.promised}, and had {answered}; it ends {reply[-300:]}"
-    if foreign := [tag for tag in answered if tag not in stream.data]:
+    sent = repr(http2.messages(stream.data.removeprefix(http2.PREFACE))).encode() if stream.is_http2 else stream.data
+    if foreign := [tag for tag in answered if tag not in sent]:
         yield f"{stream.name} had the answers to {foreign}"
 
 

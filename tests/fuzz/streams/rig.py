@@ -5,18 +5,20 @@ import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.fuzz.streams import client, generator
+from tests.fuzz.streams import client, generator, http2
 from tests.fuzz.streams.ledger import Ledger
 from tests.fuzz.streams.servers import Lines, servers
 from tests.fuzz.streams.sites import CONFIG, SITES
 from tests.lab.sandbox import PATIENCE
 
-ROUND = 120  # streams
+ROUND = 168  # streams
+_HTTP2 = 48  # of them
 _AT_ONCE = 8  # so that they share connections to the servers
 
 
 def round_of(seed: int, number: int) -> list[generator.Stream]:
-    return [generator.stream(seed, number * ROUND + place) for place in range(ROUND)]
+    kinds = [generator] * (ROUND - _HTTP2) + [http2] * _HTTP2
+    return [kind.stream(seed, number * ROUND + place) for place, kind in enumerate(kinds)]
 
 
 class Rig:
@@ -26,7 +28,7 @@ class Rig:
         self._records = Lines(daemon.state / "audit.jsonl")
         self._errors = daemon.errors
         self._box = daemon.sandbox()
-        self._context = self._box.tls_context()
+        self._contexts = {False: self._box.tls_context(), True: self._box.tls_context(["h2"])}
         self._addresses = {site: self._box.resolve(site.host) for site in SITES}
 
     def run(self, streams: list[generator.Stream]) -> list[str]:
@@ -35,7 +37,9 @@ class Rig:
 
         def send(stream):
             try:
-                return stream, client.send(self._box, self._context, self._addresses[stream.site], stream)
+                return stream, client.send(
+                    self._box, self._contexts[stream.is_http2], self._addresses[stream.site], stream
+                )
             except TimeoutError:
                 problems.append(f"{stream.name} was neither answered nor closed")
                 return stream, b""
