@@ -15,11 +15,11 @@ from gatekeeper.policy.cel.variables import CHOICES, VARIABLES
 from gatekeeper.policy.inspectors.variable import nearest
 
 _JSON = "request.json"
-_UNBOUNDED = frozenset(  # the variables that a request can make large
+UNBOUNDED = frozenset(  # the variables that a request can make large
     {"request.path", "request.query", "request.headers"}
     | {name for name, variable in VARIABLES.items() if variable.source == "body" and not name.startswith("model.")}
 )
-_SCANNING = ("contains", "matches", "indexOf", "lastIndexOf", "split", "replace", "lowerAscii", "upperAscii", "join")
+SCANNING = ("contains", "matches", "indexOf", "lastIndexOf", "split", "replace", "lowerAscii", "upperAscii", "join")
 _LONG_TEXT_BYTES = 128 * limits.KIB
 _COMPILE_ERROR = re.compile(r"<input>:\d+:(\d+): (.*)")
 _UNDECLARED = re.compile(r"undeclared reference to '([^']+)'")
@@ -55,7 +55,7 @@ class Condition:
         self.reads = variables_in(self.tree)
         self._renamed = {name: for_runtime(name) for name in self.reads if for_runtime(name) != name}
         self._json_keys = _keys_of(self.tree, _JSON) if _JSON in self.reads else None
-        self._slow_from = _slow_from(self.tree) if self.reads & _UNBOUNDED else None
+        self._slow_from = _slow_from(self.tree) if self.reads & UNBOUNDED else None
 
     def holds(self, facts: Mapping[str, object]) -> bool:
         pause()
@@ -94,7 +94,7 @@ def _slow_from(tree: Node) -> int | None:
     """The size of a request from which an expression can take milliseconds, if it loops or goes through a text."""
     if any(node.kind == "loop" for node in tree.walk()):
         return limits.SMALL_INPUT_BYTES
-    return _LONG_TEXT_BYTES if any(node.is_call(*_SCANNING) for node in tree.walk()) else None
+    return _LONG_TEXT_BYTES if any(node.is_call(*SCANNING) for node in tree.walk()) else None
 
 
 def _keys_of(tree: Node, name: str) -> frozenset[str] | None:

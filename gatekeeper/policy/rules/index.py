@@ -32,10 +32,15 @@ class RuleIndex:
 def _trees(rules: tuple[Rule, ...]) -> tuple[SegmentTree[int], SegmentTree[int]]:
     by_path, by_repository = SegmentTree[int](), SegmentTree[int]()
     for position, rule in enumerate(rules):
-        globs = rule.repositories or rule.paths
-        for key in globs.beginnings() if globs else [_demanded_by_condition(rule)]:
+        for key in keys_of(rule):
             (by_repository if rule.repositories else by_path).add(key, position)
     return by_path, by_repository
+
+
+def keys_of(rule: Rule) -> Iterable[Key]:
+    """How a path or a repository must start for a rule to be tried."""
+    globs = rule.repositories or rule.paths
+    return globs.beginnings() if globs else [_demanded_by_condition(rule)]
 
 
 def _demanded_by_condition(rule: Rule) -> Key:

@@ -18,6 +18,7 @@ from gatekeeper.policy.patterns import wildcards
 from gatekeeper.policy.patterns.hosts import pattern_network
 from gatekeeper.policy.rules.rule import Rule
 from gatekeeper.tools.rules.coverage import Coverage, outline, reaches
+from gatekeeper.tools.rules.slowness import crowded_hosts, searches_in_a_loop
 
 Code = Literal[
     "shadowed",
@@ -30,6 +31,7 @@ Code = Literal[
     "unlimited-upload",
     "observe",
     "unset-mark",
+    "slow",
 ]
 
 _READING = ("GET", "HEAD", "OPTIONS")
@@ -55,6 +57,7 @@ def config_warnings(policy: Policy, now: float) -> Iterator[ConfigWarning]:
             yield ConfigWarning(code, ("rules", index, key), cause)
     yield from _unset_marks(policy)
     yield from _unmarked_tunnels(policy)
+    yield from _slow(policy, now)
     used = {rule.credential for rule in config.rules}
     for name, credential in config.credentials.items():
         if name not in used:
@@ -75,6 +78,17 @@ def _unset_marks(policy: Policy) -> Iterator[ConfigWarning]:
             if mark is not None and mark not in known:
                 cure = mark_uses.suggestion(mark, known) or "only `--mark` can give it"
                 yield ConfigWarning("unset-mark", ("rules", index, "when"), f"no rule sets the mark '{mark}'; {cure}")
+
+
+def _slow(policy: Policy, now: float) -> Iterator[ConfigWarning]:
+    live = {rule: index for index, rule in enumerate(policy.rules) if now < rule.lapses}
+    for host, first, count in crowded_hosts(list(live)):
+        cure = 'give each `paths`, or a `when` with request.path.startsWith("/a/"), or join them with `in`'
+        cause = f"a request to {host} may have to try {count:,} rules in turn; {cure}"
+        yield ConfigWarning("slow", ("rules", live[first], "hosts"), cause)
+    for rule in filter(searches_in_a_loop, live):
+        cause = "it searches the request once for each item of a list, so a large request can take seconds"
+        yield ConfigWarning("slow", ("rules", live[rule], "when"), cause)
 
 
 def _unmarked_tunnels(policy: Policy) -> Iterator[ConfigWarning]:

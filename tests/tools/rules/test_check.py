@@ -97,3 +97,27 @@ def test_a_rule_that_is_called_dead_decides_nothing(listed):
     simulator = Simulator(policy)
     verdicts = [simulator.outcome(probe).verdict for probe in PROBES]
     assert not dead & {name for verdict in verdicts if verdict.decision != "deny" for name in verdict.rules}
+
+
+CONTAINS = "when: request.path.contains('x{n}')"
+
+
+@pytest.mark.parametrize(
+    ("shapes", "is_slow"),
+    [
+        ([f"hosts: a.test, {CONTAINS}"] * 6, True),
+        ([f"hosts: a.test, {CONTAINS}"] * 5, False),
+        ([f"hosts: a.test, {CONTAINS}", f"hosts: '*.test', {CONTAINS}"] * 3, True),
+        ([f"hosts: a.test, paths: '/a/**', {CONTAINS}"] * 6, True),
+        ([f"hosts: h{{n}}.test, {CONTAINS}"] * 6, False),
+        ([f"hosts: a.test, paths: '/a{{n}}/**', {CONTAINS}"] * 6, False),
+        ([f"hosts: a.test, labels: {{team: t{{n}}}}, {CONTAINS}"] * 6, False),
+        (["hosts: a.test, when: request.path.startsWith('/a{n}/')"] * 6, False),
+        (["hosts: a.test, when: 'request.json.a.all(each, request.json.b.contains(each))'"], True),
+        (["hosts: a.test, when: 'request.json.a.all(each, each.contains(\"b\"))'"], False),
+    ],
+)
+def test_a_slow_policy(shapes, is_slow, monkeypatch):
+    monkeypatch.setattr("gatekeeper.tools.rules.slowness.MOST_CONDITIONS", 5)
+    policy = policy_of([shape.replace("{n}", str(n)) for n, shape in enumerate(shapes)])
+    assert [each.code for each in config_warnings(policy, NOON)].count("slow") == is_slow
