@@ -143,6 +143,7 @@ HUB_HEARTBEAT_SECONDS = 10.0
 
 # Seconds.
 HANDSHAKE_SECONDS = 30.0  # a TLS handshake, or a connection's first bytes
+HEAD_SECONDS = 30.0  # from the first byte of a request's head to its last
 KEEP_ALIVE_SECONDS = 300.0  # from the end of one response to the end of the next request's head
 IDLE_SECONDS = 3600.0  # a model may think for a long time before it sends a byte
 CONNECT_SECONDS = 10.0

@@ -3,6 +3,7 @@
 import pytest
 from hypothesis import given
 
+from gatekeeper.config import document
 from gatekeeper.config.load import load
 from gatekeeper.core.errors import UsageError
 from gatekeeper.credentials.sources.checks import check_sources
@@ -206,6 +207,33 @@ def test_aliased_lists_cannot_multiply_the_work(path):
     lists = ["x-0: &l0 []", *(f"x-{n}: &l{n} [{f'*l{n - 1}, ' * 100}]" for n in range(1, 9))]
     (problem,) = problems(path, "\n".join([*lists, "rules: *l8"]))
     assert "expands to more than" in problem
+
+
+HOSTS = "x-hosts: &h [" + "a.test, " * 2000 + "]\n"
+DOUBLING = "x-0: &l0 [{}]\n" + "".join(f"x-{n}: &l{n} [*l{n - 1}, *l{n - 1}]\n" for n in range(1, 19))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("rules: " + "[" * 20_000, "nested more than"),
+        (HOSTS + "rules: [" + "{name: a, hosts: *h}, " * 2000 + "]", "expands to more than"),
+        ("x-a: &a " + "a" * 50_000 + "\nrules: [" + "*a, " * 2000 + "]", "expands to more than"),
+        (DOUBLING + "rules: [" + "{<<: *l18}, " * 2000 + "]", "expands to more than"),
+        ("rules: &r [{name: a, hosts: *r}]", "contains itself"),
+    ],
+    ids=["deep", "wide", "long", "merged", "cycle"],
+)
+def test_a_file_that_would_take_long_is_refused_before_any_value_is_read(text, cause):
+    with pytest.raises(document.TooLarge, match=cause):
+        document.parse(text.encode())
+    with pytest.raises(ValueError, match=f"{cause}.* at line"):
+        document.plain_value(text)
+
+
+def test_many_rules_may_share_a_long_list():
+    text = "x-hosts: &h [" + "a.test, " * 100 + "]\nrules: [" + "{<<: {name: a}, hosts: *h}, " * 1000 + "]"
+    assert document.plain_value(text)["rules"] == [{"name": "a", "hosts": ["a.test"] * 100}] * 1000
 
 
 @pytest.mark.parametrize("name", ["absent.yaml", "."])

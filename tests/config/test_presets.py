@@ -100,7 +100,7 @@ def test_a_description_is_free_text(tmp_path):
         ("rules: [{name: a, hosts: a.test, only_with: [b]}]", "the name of one parameter"),
         ("rules: [{name: a, hosts: a.test, paths: '/${credential.regex}'}]", "applies only in `when`"),
         ("rules: [a]", "line 2: expected keys and values"),
-        ("rules: &a [{name: a, hosts: *a}]", "nested too deep"),
+        ("rules: &a [{name: a, hosts: *a}]", "contains itself"),
         ("parameters: {a: {description: x}}\nrules: [{name: a, hosts: '${a}'}]", "each of the preset's rules needs"),
     ],
 )

@@ -70,6 +70,29 @@ def test_an_idle_connection_is_closed_and_an_unfinished_head_counts_as_idle(serv
     assert len(world.forge.requests) == 2
 
 
+def test_a_head_that_has_begun_must_end_sooner_than_an_idle_connection(serve_with, world):
+    _, box = serve_with(HEAD_SECONDS=1)
+    with (
+        box.connect(HOST, 80) as idle,
+        box.connect(HOST, 80) as plain,
+        box.tls(HOST, context=box.tls_context(["http/1.1"])) as undecided,
+        Http2Client.to(box, HOST) as http2,
+        Http2Client.to(box, HOST) as idle_http2,
+    ):
+        idle.sendall(HEAD + b"\r\n\r\n")  # some clients end a request with a spare line
+        assert (read_reply(idle).status, idle_http2.request("GET", "/").status) == (200, 200)
+        plain.sendall(HEAD)
+        undecided.sendall(b"G")
+        http2.sock.sendall(b"\0\0\1\1\0\0\0\0\1\x82")  # HEADERS, to be continued
+        assert read_to_end(plain) == b""
+        with contextlib.suppress(ConnectionResetError):
+            assert b" 200 " not in read_to_end(undecided)
+        http2.until(lambda: http2.closed)
+        idle.sendall(HEAD + b"\r\n")
+        assert (read_reply(idle).status, idle_http2.request("GET", "/").status) == (200, 200)
+    assert len(world.forge.requests) == 4
+
+
 @pytest.mark.parametrize("limit", ["KEPT_BODY_SECONDS", "KEPT_BODY_PAUSE_SECONDS"])
 def test_a_body_that_a_rule_reads_must_arrive_in_time(serve_with, world, limit):
     _, box = serve_with(**{"KEPT_BODY_PAUSE_SECONDS": 120, limit: 1})

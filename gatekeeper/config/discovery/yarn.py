@@ -1,12 +1,10 @@
 """The registries of Yarn: version 1, which also reads npm's settings, and Berry, which does not."""
 
 import re
-from typing import Any
-
-import yaml
 
 from gatekeeper.config.discovery.findings import Location
 from gatekeeper.config.discovery.search import Search, Setting, settings
+from gatekeeper.config.document import plain_value
 
 _LINE = re.compile(r"""^["']?((?:@[\w.-]+:)?registry)["']?[ \t]+["']?([^\s"']+)""", re.MULTILINE)
 _VARIABLE = re.compile(r"\$\{(\w+)(?::?-([^}]*))?\}")
@@ -19,7 +17,7 @@ def find(search: Search, mirror: Location | None, *, is_npm_set: bool) -> None:
     machine = search.machine
     old_file, new_file = machine.home / ".yarnrc", machine.home / ".yarnrc.yml"
     old = {key: Setting(value, str(old_file)) for key, value in _LINE.findall(search.text(old_file))}
-    new = search.parsed(new_file, _parse, "YAML")
+    new = search.parsed(new_file, plain_value, "YAML")
 
     def add(setting: Setting | None) -> Location | None:
         if setting is None:
@@ -48,10 +46,3 @@ def _default(search: Search, known: dict[str, Setting | None]) -> Setting:
     kept = {name: machine.environment[name] for name in {"COREPACK_HOME", "XDG_CACHE_HOME"} & set(machine.environment)}
     answers = (machine.ask(["yarn", "config", "get", key], kept | _OFFLINE) for key in known if not known[key])
     return Setting(next((answer for answer in answers if "://" in answer), ""), "Yarn's default")
-
-
-def _parse(text: str) -> Any:
-    try:
-        return yaml.safe_load(text)
-    except yaml.YAMLError:
-        raise ValueError from None

@@ -203,6 +203,7 @@ class Connection:
         try:
             while heads.is_undecided(first) and await reader.wait(began + patience):
                 first += reader.take()
+                patience = min(patience, clock() - began + limits.HEAD_SECONDS)
         except ClientFailed as error:
             if error.timed_out and not (first or claims_http):
                 problem = "the client sent nothing inside TLS, as one does that waits for the server to speak first"

@@ -1,6 +1,7 @@
 """Heads and bodies on a reader."""
 
 import asyncio
+import math
 from collections.abc import Callable
 
 from msgspec import Struct
@@ -15,9 +16,15 @@ from gatekeeper.policy.model import Headers
 
 
 async def read_head(
-    reader: Reader, deadline: float | None = None, plausible: Callable[[bytes], bool] | None = None
+    reader: Reader,
+    deadline: float | None = None,
+    plausible: Callable[[bytes], bool] | None = None,
+    seconds: float = math.inf,
 ) -> bytes | None:
-    """Read up to and including the blank line. Gives None if the stream ends before a head begins."""
+    """Read up to and including the blank line. Gives None if the stream ends before a head begins.
+
+    A head that has begun has so many `seconds` of the time until the deadline.
+    """
     data = b""
     while True:
         try:
@@ -31,6 +38,8 @@ async def read_head(
         if end := HEAD_END.search(data, searched, limits.HTTP_HEAD_BYTES):
             reader.put_back(data[end.end() :])
             return data[: end.end()]
+        if data and deadline is not None:
+            deadline = min(deadline, asyncio.get_running_loop().time() + seconds)
         if len(data) >= limits.HTTP_HEAD_BYTES:
             raise BadMessage(f"its head is larger than {limits.HTTP_HEAD_BYTES} bytes")
         if plausible is not None and searched < 1024 and not plausible(data):

@@ -189,7 +189,8 @@ class Http1Server:
     async def _read_request(self, deadline: float | None) -> Http1Exchange | None:
         stream = self._stream
         try:
-            if (data := await bodies.read_head(stream.reader, deadline, heads.could_begin_request)) is None:
+            data = await bodies.read_head(stream.reader, deadline, heads.could_begin_request, limits.HEAD_SECONDS)
+            if data is None:
                 return None
             head, framing = heads.parse_request(data)
         except heads.BadMessage as error:

@@ -11,6 +11,7 @@ and never reads them can reach the backlog at which it is no longer read from.
 """
 
 import asyncio
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -34,6 +35,7 @@ PREFACE = b"PRI * HTTP/2.0\r\n"
 
 _PREFACE_BYTES, _FRAME_HEADER_BYTES = 24, 9
 _GOAWAY, _HEAD_FRAMES = 7, (1, 5, 9)  # types of frame: the latter are HEADERS, PUSH_PROMISE and CONTINUATION
+_HEADERS = b"\1"
 _END_HEADERS, _STREAM_ID_BITS = 4, 0x7FFFFFFF
 _CONNECTION_WINDOW = 16 * limits.MIB
 _WINDOW_GROWTH = limits.HTTP2_WINDOW_BYTES - limits.HTTP2_FIRST_WINDOW_BYTES
@@ -246,6 +248,7 @@ class Connection:
         self._awaits_preface = not client_side
         self._is_in_head = False  # then only CONTINUATION may follow
         self._partial = b""  # the start of a frame
+        self._head_deadline = math.inf  # for a request's head that has begun
         settings = {
             SettingCodes.INITIAL_WINDOW_SIZE: limits.HTTP2_FIRST_WINDOW_BYTES,
             SettingCodes.MAX_CONCURRENT_STREAMS: limits.HTTP2_STREAMS,
@@ -333,12 +336,17 @@ class Connection:
                 for event in self._receive(frame):
                     if headers := getattr(event, "headers", None):
                         cost += size_of_fields(headers)
+                        self._head_deadline = math.inf
                     self._dispatch(event)
                     if on_event is not None:
                         on_event(event)
                 cost += max(len(frame), _LEAST_FRAME_COST)
         finally:
             self._stream.reader.put_back(data[offset:])
+        if self._is_in_head or self._partial[3:4] == _HEADERS:
+            self._head_deadline = min(self._head_deadline, self._loop.time() + limits.HEAD_SECONDS)
+        else:
+            self._head_deadline = math.inf
         self.queue()
 
     def _frame_size(self, header: bytes) -> int:
@@ -364,12 +372,13 @@ class Connection:
         return [event]
 
     async def _arrival(self, idle_seconds: float) -> bool:
+        head_deadline = math.inf if self.protocol.config.client_side else self._head_deadline
         while True:
             was_idle = not self.streams
             try:
-                return await self._stream.reader.wait(self._loop.time() + idle_seconds)
+                return await self._stream.reader.wait(min(self._loop.time() + idle_seconds, head_deadline))
             except self.fault as error:
-                if not error.timed_out:
+                if not error.timed_out or self._loop.time() >= head_deadline:
                     raise
                 if was_idle and not self.streams:
                     return False

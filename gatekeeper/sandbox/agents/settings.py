@@ -10,6 +10,7 @@ from typing import Any
 import tomlkit
 import yaml
 
+from gatekeeper.config.document import plain_value
 from gatekeeper.sandbox.agents.profile import Settings
 
 REMOVED = b"REMOVED"
@@ -52,11 +53,7 @@ def _parsed(text: str, path: str) -> Any:
     if path.endswith(".toml"):
         return tomlkit.loads(text).unwrap()
     if path.endswith("ml"):
-        try:
-            return yaml.safe_load(text) or {}
-        except yaml.YAMLError as error:  # its message quotes the line, which may hold a key
-            mark = getattr(error, "problem_mark", None)
-            raise ValueError("not valid YAML" + (f" at line {mark.line + 1}" if mark else "")) from None
+        return plain_value(text) or {}
     text = _COMMENT.sub(lambda found: found[1] or "\n" * found[0].count("\n"), text)
     return json.loads(_LAST_COMMA.sub(lambda found: found[1] or "", text).rstrip() or "{}")
 

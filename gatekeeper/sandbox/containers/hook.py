@@ -104,7 +104,7 @@ def run_hook(runtime_state: bytes, attach: Callable[[Attach], Attached], daemon:
     path = Path(container.bundle, "config.json")
     try:  # the process itself is still the runtime's
         config = msgspec.json.decode(path.read_bytes(), type=_Config)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise GatekeeperError(f"cannot read the container's command from {path}: {error}") from None
     try:
         ports = publishing.port_map(publish)

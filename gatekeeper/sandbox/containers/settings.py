@@ -76,7 +76,7 @@ def amend(bundle: Path, settings: Settings) -> None:
         raise GatekeeperError(f"cannot amend {path}: {error.strerror}") from None
     except KeyError as error:
         raise UsageError(f"{path} is not an OCI configuration: it lacks {error}") from None
-    except (ValueError, TypeError, AttributeError) as error:
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise UsageError(f"{path} is not an OCI configuration: {error}") from None
 
 
