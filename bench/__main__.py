@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shutil
 import sys
 import tempfile
 from collections import defaultdict
@@ -11,12 +12,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bench import loads, report, subjects
+from bench import agent_loads, loads, mirror, prompts, report, subjects
 from bench.chart import chart
-from bench.stage import Stage
+from bench.stage import NAME, Stage
 
 # Each load, and who takes it. Those that are compared stand side by side, so that a busy spell falls on both.
 SPEEDS: list[tuple[str, Callable[[Any], float], list[str]]] = [
+    ("events", agent_loads.cpu_per_event, ["model calls", "nginx"]),
+    ("delay", agent_loads.event_delay, ["model calls", "direct", "nginx"]),
+    ("prompt", agent_loads.cpu_per_prompt, ["model calls", "nginx"]),
+    ("download", loads.cpu_per_gibibyte, ["terminated", "nginx", "brokered"]),
+    ("upload", agent_loads.cpu_per_upload, ["brokered uploads", "nginx"]),
+    ("gzip", agent_loads.cpu_per_text, ["compressed", "brokered"]),
+    ("handshakes", agent_loads.cpu_of_connections, ["brokered", "nginx"]),
+    ("npm", agent_loads.npm_install, ["brokered", "direct"]),
+    ("uv", agent_loads.uv_sync, ["brokered", "direct"]),
     (
         "rate",
         loads.requests_per_second,
@@ -49,6 +59,10 @@ def setups(stage: Stage) -> dict[str, Callable[[], AbstractContextManager[Any]]]
     return {
         "terminated": partial(ours, subjects.TERMINATED),
         "brokered": partial(ours, subjects.BROKERED),
+        "brokered uploads": partial(ours, "methods: [GET, PUT], credential: key"),
+        "model calls": partial(ours, subjects.MODEL_CALLS),
+        "compressed": partial(subjects.compressing, stage),
+        "direct": partial(nullcontext, subjects.direct(stage)),
         "tunnelled": partial(ours, subjects.TUNNELLED),
         "ten of each": partial(ours, subjects.TERMINATED, rules=10),
         "10,000 rules": partial(ours, subjects.TERMINATED, rules=10_000),
@@ -68,6 +82,14 @@ def setups(stage: Stage) -> dict[str, Callable[[], AbstractContextManager[Any]]]
         "private": partial(nullcontext, subjects.private_run(stage)),
         "sandbox-runtime": partial(nullcontext, subjects.sandbox_runtime(stage)),
     }
+
+
+def add_files(stage: Stage) -> None:
+    files = stage.folder / "files"
+    stage.add_large_files()
+    mirror.write_mirror(files, f"https://{NAME}/mirror")
+    (files / "prompt").write_bytes(prompts.conversation(150, 500_000))
+    shutil.copy(subjects.PEERS / "uv/bin/uv", files)
 
 
 def measure(stage: Stage, rounds: int, only: list[str] | None) -> report.Results:
@@ -103,6 +125,7 @@ def main() -> None:
     os.environ["PATH"] = f"{subjects.RUNSC_FOLDER}:{os.environ['PATH']}"
 
     with tempfile.TemporaryDirectory(prefix="gatekeeper-bench-") as folder, (stage := Stage(Path(folder))).server():
+        add_files(stage)
         results = dict(measure(stage, options.rounds, options.only))
     print("\n".join(report.lines(results)))
     if options.chart:

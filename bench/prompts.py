@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from bench import subjects
+from bench.mirror import source_text
 from bench.stage import Stage, Subject
 
 ROUNDS = 5
@@ -24,7 +25,7 @@ READERS = {
 
 def conversation(turns: int, size: int) -> bytes:
     """An agent's prompt of about so many bytes, in which each turn reads a piece of this project's source."""
-    source = "".join(path.read_text() for path in sorted(Path(__file__).parents[1].glob("gatekeeper/**/*.py")))
+    source = source_text()
     messages: list[object] = []
     each = int((size / turns - 270) / 1.05)  # a turn's own keys, and the escapes
     for turn in range(turns):

@@ -7,6 +7,17 @@ type Results = dict[tuple[str, str], list[float]]  # by set-up and figure; one v
 
 # The work, its figure, our set-up and the one beside it.
 _ROWS = [
+    ("Event streams, CPU µs per event", "events", "model calls", "nginx"),
+    ("The same, median delay, µs", "delay", "model calls", "direct"),
+    ("", "delay", "model calls", "nginx"),
+    ("A 500 KB prompt that a rule reads, CPU µs", "prompt", "model calls", "nginx"),
+    ("Download, terminated, CPU ms per GiB", "download", "terminated", "nginx"),
+    ("Download, brokered, CPU ms per GiB", "download", "brokered", "nginx"),
+    ("Upload, brokered, CPU ms per GiB", "upload", "brokered uploads", "nginx"),
+    ("A gzip reply, CPU ms per inflated GiB", "gzip", "compressed", "brokered"),
+    ("500 new connections, brokered, CPU ms", "handshakes", "brokered", "nginx"),
+    ("`npm install`, ms", "npm", "brokered", "direct"),
+    ("`uv sync`, ms", "uv", "brokered", "direct"),
     ("Terminated, requests/s", "rate", "terminated", "Squid"),
     ("", "rate", "terminated", "mitmproxy"),
     ("", "rate", "terminated", "nginx"),

@@ -1,7 +1,9 @@
 """nginx in a sealed network, and how programs are run there. Proxies get one core; clients and the server another."""
 
 import ctypes
+import gzip
 import os
+import random
 import re
 import shutil
 import socket
@@ -16,6 +18,7 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
+from bench import events, mirror
 from gatekeeper.linux import seccomp
 from gatekeeper.pki.certificates import Authority, new_authority
 from gatekeeper.tools.lab.dns import NameServer
@@ -23,6 +26,7 @@ from gatekeeper.tools.lab.network import Network
 
 SMALL_BYTES = 1 << 10
 LARGE_BYTES = 1 << 30
+TEXT_BYTES = 1 << 28
 
 TOKEN = "bench-0123456789abcdef0123456789abcdef"
 NAME = "bench.test"
@@ -45,7 +49,11 @@ http {{
     server {{
         listen {SERVER}:443 ssl http2 backlog=4096; add_header Served-Over $server_protocol;
         location = /keyed {{ return 200 $keyed; }}
-        location = /v1/messages {{  # it answers only once it has the whole body
+        location = {events.PATH} {{ proxy_pass http://unix:{{folder}}/events.sock; proxy_buffering off; }}
+        location = /gzip/text {{ alias {{folder}}/files/text; gzip_static always; }}
+        location /mirror/simple/ {{ types {{ text/html html; }} }}
+        location /mirror/npm/ {{ try_files $uri/index.json $uri =404; types {{ application/json json; }} }}
+        location ~ ^/(v1/messages|upload)$ {{  # it answers only once it has the whole body
             proxy_pass http://unix:{{folder}}/sink.sock; client_body_buffer_size 1m;
             proxy_pass_request_body off; proxy_set_header Content-Length "";
         }}
@@ -54,6 +62,7 @@ http {{
 }}
 """
 _PATIENCE_SECONDS = 300
+_BLOCK_BYTES = 1 << 24
 
 
 @dataclass
@@ -64,6 +73,7 @@ class Subject:
     url: str
     files: Path
     prefix: Sequence[str] = ()
+    records: Path | None = None
 
     def client(self, *command: str) -> subprocess.CompletedProcess[str]:
         """With OpenSSL's own defaults, so that the choice of key exchange is the same on every machine."""
@@ -120,8 +130,16 @@ class Stage:
         (folder / "files").mkdir()
         (folder / "files/small").write_bytes(bytes(SMALL_BYTES))
         shutil.copy(Path(__file__).with_name("requests.lua"), folder / "files")
-        with (folder / "files/large").open("wb") as file:
-            file.truncate(LARGE_BYTES)
+        shutil.copy(events.__file__, folder / "files")
+
+    def add_large_files(self) -> None:
+        """Random bytes, as in an archive, and text both plain and compressed."""
+        files, noise, text = self.folder / "files", random.Random(0).randbytes(_BLOCK_BYTES), mirror.source_text()
+        text_block = (text.encode() * (_BLOCK_BYTES // len(text) + 1))[:_BLOCK_BYTES]
+        blocks = {"large": noise, "text": text_block, "text.gz": gzip.compress(text_block, 6)}
+        for name, block in blocks.items():
+            with (files / name).open("wb") as file:
+                file.writelines([block] * ((LARGE_BYTES if name == "large" else TEXT_BYTES) // _BLOCK_BYTES))
 
     def write(self, name: str, template: str, port: int = 0) -> str:
         (self.folder / name).write_text(template.replace("{folder}", str(self.folder)).replace("{port}", str(port)))
@@ -136,7 +154,8 @@ class Stage:
     def server(self) -> Iterator[None]:
         with self._network.in_world():
             process = start([*LOAD_CORE, *self.nginx_command("server", _SERVER_BLOCK)])
-        with running(process, lambda: listening(SERVER, 443)):
+        source = start([*LOAD_CORE, sys.executable, events.__file__, "serve", str(self.folder / "events.sock")])
+        with running(source, (self.folder / "events.sock").exists), running(process, lambda: listening(SERVER, 443)):
             yield
 
 

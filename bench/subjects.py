@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from bench.stage import (
@@ -36,6 +37,7 @@ GATEKEEPER = [str(Path(sys.executable).with_name("gatekeeper"))]
 TUNNELLED = "tls: passthrough"
 TERMINATED = """when: 'request.method == "GET" && request.path.startsWith("/")', http2: true"""
 BROKERED = f"{TERMINATED}, credential: key"
+MODEL_CALLS = "when: size(model.server_tools) == 0, credential: key"
 FILE_WORK = (
     "sh",
     "-ec",
@@ -58,7 +60,9 @@ http {{
         location / {{
             proxy_pass https://origin; proxy_http_version 1.1; proxy_set_header Connection "";
             proxy_ssl_verify on; proxy_ssl_trusted_certificate {{folder}}/root.pem; proxy_ssl_name {NAME};
-            proxy_ssl_protocols TLSv1.3;
+            proxy_ssl_protocols TLSv1.3; proxy_set_header Authorization "Bearer {TOKEN}";
+            proxy_buffering off; proxy_buffer_size 16k; proxy_buffers 4 16k;
+            proxy_request_buffering off; client_max_body_size 0;
         }}
     }}
 }}
@@ -117,7 +121,7 @@ def gatekeeper(
                 holder.stdout.readline()
             client.call(attachment(Claims(None, {}), pid=holder.pid), Attached)
         prefix = [*GATEKEEPER, "run", "--state-dir", str(state), f"--ro={files}", f"--runtime={runtime}", "--"]
-        subject = Subject(pids, f"https://{NAME}", files, prefix)
+        subject = Subject(pids, f"https://{NAME}", files, prefix, state / "audit.jsonl")
         subject.expect_key(added="credential:" in rule)
         yield subject
     shutil.rmtree(state)
@@ -127,6 +131,22 @@ def gatekeeper(
 def joined_run(stage: Stage, command: Sequence[str] = ("true",), runtime: str = "native") -> Iterator[Launch]:
     with gatekeeper(stage, TUNNELLED, runtime=runtime) as subject:
         yield Launch([*subject.prefix, *command])
+
+
+@contextmanager
+def compressing(stage: Stage) -> Iterator[Subject]:
+    """gatekeeper, before a server that compresses its replies."""
+    with gatekeeper(stage, BROKERED) as subject:
+        yield replace(subject, url=f"{subject.url}/gzip")
+
+
+def direct(stage: Stage) -> Subject:
+    """No proxy and no sandbox."""
+    trust = [
+        f"{name}={stage.folder}/root.pem" for name in ("NODE_EXTRA_CA_CERTS", "npm_config_cafile", "SSL_CERT_FILE")
+    ]
+    naming = f'mount --bind {stage.write("hosts", f"{SERVER} {NAME}")} /etc/hosts && exec env "$@"'
+    return Subject([], f"https://{NAME}", stage.folder / "files", ["unshare", "-m", "sh", "-c", naming, "sh", *trust])
 
 
 def private_run(stage: Stage) -> Launch:
