@@ -93,7 +93,8 @@ def allocator_settings() -> dict[str, str]:
     """The variables that choose a worker's allocator. Python's own keeps 1 MiB while one object in it lives."""
     if not sysconfig.get_config_var("WITH_MIMALLOC"):  # from 3.13 on
         return {}
-    return {"PYTHONMALLOC": "mimalloc", "MIMALLOC_PURGE_DELAY": "0"}
+    # With no delay, each piece of a download would be given fresh pages, which doubles its cost.
+    return {"PYTHONMALLOC": "mimalloc", "MIMALLOC_PURGE_DELAY": "10", "MIMALLOC_ARENA_PURGE_MULT": "1"}
 
 
 def _environment() -> dict[str, str]:
