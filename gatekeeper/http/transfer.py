@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Protocol
 
 from msgspec import Struct
@@ -11,6 +12,7 @@ from gatekeeper.core import limits
 from gatekeeper.core.errors import ClientFailed, UpstreamFailed
 from gatekeeper.http.agreement import passable_trailers
 from gatekeeper.http.exchange import Body, BodyFilter, Call, Exchange, Response, Sink, size_of_fields
+from gatekeeper.http.http1.bodies import PlainSink, StreamBody
 from gatekeeper.net.fairness import spawn
 from gatekeeper.net.stream import Counters
 from gatekeeper.policy.model import Request
@@ -151,12 +153,27 @@ class Transfer(Struct):
             if body.done:
                 break
             await sink.flush()
-            await body.wait()
+            if isinstance(sink, PlainSink) and (source := _stream_behind(body)):
+                await source.wait(partial(self._pass_piece, body, sink))
+            else:
+                await body.wait()
         if body.trailers:
             self._counters.bytes_received += size_of_fields(body.trailers)
         if not sink.end(body.trailers):
             await sink.flush()
         self.is_answered = True
+
+    def _pass_piece(self, body: Body, sink: PlainSink) -> bool:
+        """Pass on what has arrived, and say whether there is nothing to do but wait for more."""
+        self._counters.bytes_received += _move(body, sink)
+        return not body.done and sink.send_soon()
+
+
+def _stream_behind(body: Body) -> StreamBody | None:
+    """The body on an HTTP/1.1 connection, if waiting for that is all that the filters over it do to wait."""
+    while isinstance(body, BodyFilter) and type(body).wait is BodyFilter.wait:
+        body = body.source
+    return body if isinstance(body, StreamBody) else None
 
 
 def _move(body: Body, sink: Sink) -> int:

@@ -5,7 +5,7 @@ of such a task, from one wait to the next, is timed. Once the sandbox has had it
 until the others have had as much time. So the code that a task runs needs to know nothing of this. A step that
 would be long is split by `stepping.py`.
 
-Work in a callback of the loop is outside any task. The two callbacks that can be costly, decrypting and reading DNS
+Work in a callback of the loop is outside any task. The callbacks that can be costly, for a stream's input and for DNS
 queries, use `charge` and `is_spent` themselves.
 """
 
@@ -80,6 +80,11 @@ class CpuBudget:
         if owed > limits.CPU_SLICE_SECONDS and not self.is_spent:
             self.is_spent = True
             asyncio.get_running_loop().call_soon(self._repay)
+
+    def charge_step(self, began: float) -> None:
+        """Count a short step that a callback took in a task's place, if the task would have been charged for it."""
+        if self.neighbourhood.busy > 1 or time.perf_counter() - began > limits.CPU_SLICE_SECONDS * _UNCHARGED_SHARE:
+            self.charge(began)
 
     def enqueue(self, waiter: object) -> asyncio.Future[None]:
         """Give a future for the next slice. The waiter keeps its place in the queue until `dequeue`."""

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
 
@@ -46,6 +47,8 @@ class Reader:
         self._pieces: list[bytes] = []
         self._deferred = b""  # it came while the sandbox had no CPU time left
         self._waiter: asyncio.Future[bool] | None = None
+        self._on_piece: Callable[[], bool] | None = None
+        self._piece_error: Exception | None = None
 
     @property
     def has_unread(self) -> bool:
@@ -75,8 +78,13 @@ class Reader:
             if self.buffered > limits.UNCOUNTED_BYTES:
                 self.count()
 
-    async def wait(self, deadline: float | None = None) -> bool:
-        """Wait until there is something to take, and give False at a clean end. Other tasks always run first."""
+    async def wait(self, deadline: float | None = None, on_piece: Callable[[], bool] | None = None) -> bool:
+        """Wait until there is something to take, and give False at a clean end. Other tasks always run first.
+
+        `on_piece` may be called to take a small piece in the caller's place, which saves waking its task. The wait
+        goes on for as long as it gives True, and raises what it raises.
+        """
+        self._on_piece = on_piece
         try:
             if self.buffered or self._deferred:
                 self._waiter = self._loop.create_future()
@@ -101,9 +109,14 @@ class Reader:
                 self._waiter = waiter = self._loop.create_future()
                 self._timer.watch(waiter, deadline)
                 may_be_late = await waiter
+                if self._on_piece is not on_piece:
+                    if self._piece_error is not None:
+                        raise self._piece_error
+                    break
             return True
         finally:
-            self._waiter, self._batcher.woken = None, 0
+            self._waiter = self._on_piece = self._piece_error = None
+            self._batcher.woken = 0
 
     def resume(self) -> None:
         """Go back to reading the socket, if that had been paused."""
@@ -138,8 +151,24 @@ class Reader:
             self._pause()
         if (waiter := self._waiter) is None:
             self.count()  # with a waiter, the bytes wait only for their turn
-        elif not waiter.done():
+        elif waiter.done():
+            return
+        elif self._on_piece is not None and 0 < self.buffered <= _CHEAP_BYTES and not self._cpu.is_spent:
+            self._hand_over(self._on_piece, waiter)
+        else:
             self._batcher.wake(waiter)
+
+    def _hand_over(self, on_piece: Callable[[], bool], waiter: asyncio.Future[bool]) -> None:
+        began, goes_on = time.perf_counter(), False
+        try:
+            goes_on = on_piece() and not self.buffered
+        except Exception as error:
+            self._piece_error = error
+        if not goes_on:
+            self._on_piece = None
+            if not waiter.done():
+                waiter.set_result(False)
+        self._cpu.charge_step(began)
 
     def append(self, data: bytes) -> None:
         """Decrypt bytes into the buffer."""

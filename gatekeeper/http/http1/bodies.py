@@ -49,7 +49,7 @@ async def read_head(
     return None
 
 
-class _StreamBody:
+class StreamBody:
     """A body that is read from a stream."""
 
     sized = False
@@ -59,12 +59,13 @@ class _StreamBody:
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
 
-    async def wait(self) -> None:
-        if not await self._reader.wait():
+    async def wait(self, on_piece: Callable[[], bool] | None = None) -> None:
+        """`on_piece` is as for `Reader.wait`."""
+        if not await self._reader.wait(None, on_piece):
             raise self._reader.fault("the connection was closed in the middle of a body")
 
 
-class SizedBody(_StreamBody):
+class SizedBody(StreamBody):
     """A body with a Content-Length."""
 
     sized = True
@@ -86,7 +87,7 @@ class SizedBody(_StreamBody):
         return data
 
 
-class ChunkedBody(_StreamBody):
+class ChunkedBody(StreamBody):
     """A body in the chunked transfer coding."""
 
     def __init__(self, reader: Reader) -> None:
@@ -106,7 +107,7 @@ class ChunkedBody(_StreamBody):
         return data
 
 
-class UntilClose(_StreamBody):
+class UntilClose(StreamBody):
     """A body that ends with its connection, or one direction of a WebSocket.
 
     If TLS ends without close_notify, the body may have been cut (RFC 9112, 9.8). That is an error if it
@@ -124,8 +125,8 @@ class UntilClose(_StreamBody):
     def take(self) -> bytes:
         return self._reader.take()
 
-    async def wait(self) -> None:
-        if await self._reader.wait():
+    async def wait(self, on_piece: Callable[[], bool] | None = None) -> None:
+        if await self._reader.wait(None, on_piece):
             return
         if self.needs_notify and self.truncated:
             raise self._reader.fault("a body without a length ended with no TLS close_notify, so it may have been cut")
@@ -143,6 +144,10 @@ class PlainSink(Struct):
 
     def end(self, trailers: Headers) -> bool:
         self.ended = True
+        return self._writer.send_soon()
+
+    def send_soon(self) -> bool:
+        """Gives False if it takes a `flush` instead."""
         return self._writer.send_soon()
 
     async def flush(self) -> None:

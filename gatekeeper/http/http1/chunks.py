@@ -24,6 +24,11 @@ class ChunkDecoder:
 
     def feed(self, data: bytes) -> bytes:
         """The body's bytes that this data completes."""
+        is_between = not (self._partial or self._after_data) and self._trailer_lines is None
+        if is_between and (size := _SIZE_LINE.match(data, 0, limits.CHUNK_LINE_BYTES)):
+            start, length = size.end(), int(size[1], 16)
+            if length and start + length + 2 == len(data) and data.endswith(b"\r\n"):  # one whole chunk, as of an event
+                return data[start:-2]
         data, offset, pieces = self._partial + data, 0, []
         while offset < len(data) and not self.done:
             if self._remaining:

@@ -114,8 +114,9 @@ class ReplyReader:
         if events and self.events <= EARLY_EVENTS:
             found = max(data.rfind(b"\ndata:", start, end) + 1, start)
             self._early = data[found + len(b"data:") : data.find(b"\n", found)]
-        if not (places := [match.start() for match in _USAGE.finditer(data, start, end)]):
+        if not _USAGE.search(data, start, end):
             return
+        places = [match.start() for match in _USAGE.finditer(data, start, end)]
         self._first = self._first or _line_at(data, places[0])
         self._last = _line_at(data, places[-1])
 
