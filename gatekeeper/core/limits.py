@@ -30,6 +30,8 @@ HTTP2_RESETS_PER_SECOND = 50
 REPLAY_BYTES = 1 * MIB  # of a body, kept in case an HTTP/2 server says that it did not take the request
 SEND_ATTEMPTS = 10  # for such a request
 DNS_QUERY_BYTES = 4 * KIB
+GZIP_SPARE_MEMBERS = 1000  # in a response that is inflated, beyond one for every GZIP_MEMBER_BYTES that it holds
+GZIP_MEMBER_BYTES = 16
 GRPC_MESSAGE_BYTES = 4 * MIB  # a compressed one that is scrubbed; what a gRPC client accepts by default
 
 # PostgreSQL.

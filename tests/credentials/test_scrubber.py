@@ -8,6 +8,7 @@ import yarl
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gatekeeper.credentials.scrubbing import scrubber as scrubbing
 from gatekeeper.credentials.scrubbing.scrubber import Field, Scrubber, spellings
 from gatekeeper.credentials.types.static import Basic, issued_keys
 from gatekeeper.policy.model import Request
@@ -34,6 +35,15 @@ ECHOES = {
     "json, PHP": json.dumps(SECRET)[1:-1].replace("/", "\\/"),
     "json, Go": 'tok/en+A=b \\"c\\"\\u003c\\u0026\\u003e~!*\'(é)?\\u003e\\u003e\\u003ez',
 }
+
+
+@pytest.fixture(autouse=True, scope="module", params=[0, 2**62], ids=["compiled", "one by one"])
+def each_way_to_search(request):
+    scrubbing._search.cache_clear()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(scrubbing, "_WORTH_COMPILING_BYTES", request.param)
+        yield
+    scrubbing._search.cache_clear()
 
 
 def scrub(pieces, secrets=None):
@@ -135,3 +145,22 @@ def test_the_text_of_an_xml_field_is_masked_however_it_is_split():
     data = b"<a><Key>new/key</Key><KeyId>id</KeyId><Key></Key></a>"
     for size in (1, 5, len(data)):
         assert scrub(pieces_of(data, size), [Field(b"<Key>")]) == (data.replace(b"new/key", b"*******"), False)
+
+
+def test_each_of_many_secrets_is_masked():
+    secrets = [b"secret-%04d-0123456789" % number for number in range(40)]
+    known = sum(map(spellings, secrets), ())
+    for secret in secrets:
+        assert scrub([b"<" + secret.hex().encode() + b">"], known) == (b"<" + b"*" * 2 * len(secret) + b">", True)
+
+
+def test_nothing_passes_unsearched_after_the_search_could_not_be_compiled(monkeypatch):
+    def fail(_):
+        raise MemoryError
+
+    monkeypatch.setattr(scrubbing, "_WORTH_COMPILING_BYTES", 0)
+    scrubbing._search.cache_clear()
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(scrubbing, "_compile", fail)
+        scrub([b"the only secret"], [b"the only secret"])
+    assert scrub([b"the only secret"], [b"the only secret"]) == (b"*" * 15, True)

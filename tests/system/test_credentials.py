@@ -288,6 +288,7 @@ def test_an_echo_split_across_chunks_is_scrubbed_and_a_near_miss_is_not(box, wor
     assert box.get(f"{API}/").body == SECRET[:9] + MASK + SECRET[:-1]
 
 
+@pytest.mark.exec  # the confined broker loads its compiled search only for a long response
 def test_a_compressed_echo_is_scrubbed_or_withheld(box, world):
     def fetch(coding, body, **headers):
         world.forge.routes["/"] = lambda request: request.reply(body, 200, {"Content-Encoding": coding, **headers})

@@ -9,6 +9,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
+from itertools import batched
 from urllib.parse import quote, quote_plus
 
 SHORTEST_DERIVED = 8  # anything shorter that is made from a secret would match by chance
@@ -18,7 +19,11 @@ _BREAKS = re.compile(_BREAK)
 _OPEN_BREAK = re.compile(rb"(?:\r|\\r?|\\r\\)\Z")
 _MOST_BREAK_BYTES = 20
 _SHORTEST_LINE = 56  # encoders break base64 after 60, 64 or 76 characters
+_IN_BREAKS = b"\r\n\\rn \t"
 _FEW = 4
+_WORTH_COMPILING_BYTES = 128 * 1024  # searching so much for one spelling at a time costs as much as compiling them
+_BYTES_PER_CALL = 1024  # what a call costs, however little it searches
+_SIGNS_AT_ONCE = 48  # with many more than this, the library gives up its vector instructions
 
 
 class Base64(bytes):
@@ -115,11 +120,37 @@ class _Search:
         self.signs += [anchor for each in self.wrapped for anchor in each.anchors]
         self.reach = max([0, *map(len, secrets), *(each.reach for each in self.wrapped)])
         self._beginnings = frozenset(secret[:2] for secret in secrets)
+        self._alphabet = bytes(set(b"".join(secrets) + _IN_BREAKS))
+        self._searched = 0
+        self._compiled: list[Callable[[bytes], object]] | None = None
+
+    def finds(self, data: bytes) -> bool:
+        """Whether the data may hold a secret. The signs of one that lasts for a single request are never compiled."""
+        if self._compiled is None:
+            self._searched += len(data) + _BYTES_PER_CALL
+            if self._searched < _WORTH_COMPILING_BYTES:
+                return max(map(data.find, self.signs), default=-1) >= 0  # `in` would first try each as a number
+            self._compiled = [_compile(group) for group in batched(self.signs, _SIGNS_AT_ONCE)]
+        for find in self._compiled:  # noqa: SIM110
+            if find(data):
+                return True
+        return False
+
+    def may_begin_in(self, data: bytes) -> bool:
+        """Whether the data may end in the beginning of a secret."""
+        end = data[-self.reach :]
+        return bool(self.fields or self.beginning.search(end, len(end.rstrip(self._alphabet))))
 
     @cached_property
     def beginning(self) -> re.Pattern[bytes]:
         """Matches wherever a secret might begin. Most pieces have no such place near their end."""
         return _beginning(self._beginnings)
+
+
+def _compile(signs: Sequence[bytes]) -> Callable[[bytes], object]:
+    from ahocorasick_rs import BytesAhoCorasick, Implementation, MatchKind  # only the broker needs it
+
+    return BytesAhoCorasick(signs, MatchKind.LeftmostFirst, Implementation.ContiguousNFA).find_matches_as_indexes
 
 
 @lru_cache(maxsize=256)
@@ -144,12 +175,11 @@ class Scrubber:
 
     def finds(self, data: bytes) -> bool:
         """Whether the data may hold a secret."""
-        # `in` is slower: it first tries each as a number.
-        return max(map(data.find, self._search.signs), default=-1) >= 0
+        return self._search.finds(data)
 
     def whole(self, data: bytes) -> bytes:
         """Scrub a complete value, such as a header."""
-        if not self.finds(data):
+        if not self._search.finds(data):
             return data
         for secret in self._search.literal:
             data = self._noted(secret, data, data.replace(secret, b"*" * len(secret)))
@@ -164,8 +194,7 @@ class Scrubber:
         """What may be passed on now. Only a tail that could begin a secret is held back."""
         data = self.whole(self._held + data)
         cut = kept = len(data)
-        search = self._search
-        if not last and (search.fields or search.beginning.search(data, max(0, cut - search.reach))):
+        if not last and self._search.may_begin_in(data):
             cut, kept = self._tail(data)
         passed, cut = self._passed, max(cut, self._passed)
         self._held, self._passed = data[kept:], cut - kept

@@ -2,15 +2,14 @@
 
 import asyncio
 import re
-import zlib
 
-from gatekeeper.core import limits
 from gatekeeper.core.errors import UpstreamFailed
 from gatekeeper.credentials.scrubbing.envelopes import EnvelopeScrubber
 from gatekeeper.credentials.scrubbing.frames import FrameScrubber
 from gatekeeper.credentials.scrubbing.scrubber import Scrubber
 from gatekeeper.credentials.scrubbing.spdy import SpdyScrubber
 from gatekeeper.http.exchange import Body, BodyFilter, Response
+from gatekeeper.http.inflating import Inflated
 from gatekeeper.policy.model import Headers
 
 _INFLATABLE = ([b"gzip"], [b"x-gzip"], [b"deflate"])
@@ -21,7 +20,6 @@ OF_BODY_BYTES = re.compile(
 _ENVELOPED = re.compile(rb"application/(grpc(-web)?(\+[\w.-]+)?|connect\+[\w.-]+) *(;.*)?", re.IGNORECASE)
 _NOT_PLAIN = re.compile(rb"content-(?:encoding|type:[ \t]*application/(?:grpc|connect))")
 _OF_STORED_OBJECTS = frozenset({b"x-goog-stored-content-encoding", b"x-ms-blob-type"})
-_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
 
 def scrub_response(
@@ -55,7 +53,7 @@ def inflated(response: Response, body: Body) -> Body:
     ]
     if codings and codings not in _INFLATABLE:
         raise UpstreamFailed("the server's response has an encoding that cannot be checked for the credential")
-    return _Inflated(body) if codings else body
+    return Inflated(body) if codings else body
 
 
 def _is_stored_object(response: Response, from_s3: bool) -> bool:
@@ -103,37 +101,3 @@ class _Messages(BodyFilter):
 
     async def wait(self) -> None:
         await (asyncio.sleep(0) if self._framing.backlog else self.source.wait())
-
-
-class _Inflated(BodyFilter):
-    """A compressed body, inflated a bounded piece at a time however well it is compressed."""
-
-    def __init__(self, source: Body) -> None:
-        super().__init__(source)
-        self.sized, self.done, self.trailers = False, False, []
-        self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
-        self._compressed = b""
-        self._backlog = False
-        self._started = False
-
-    def take(self) -> bytes:
-        if not self._backlog:
-            self._compressed = self.source.take()
-        if self._compressed:
-            self._started = True
-            if self._inflater.eof:  # another gzip member follows
-                self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
-        try:
-            data = self._inflater.decompress(self._compressed, limits.STREAM_BUFFER_BYTES)
-        except zlib.error:
-            raise UpstreamFailed("the server's compressed response cannot be read") from None
-        self._compressed = self._inflater.unused_data if self._inflater.eof else self._inflater.unconsumed_tail
-        self._backlog = bool(self._compressed) or len(data) == limits.STREAM_BUFFER_BYTES
-        if self.source.done and not self._backlog:
-            if self._started and not self._inflater.eof:
-                raise UpstreamFailed("the server's compressed response is cut short")
-            self.done, self.trailers = True, self.source.trailers
-        return data
-
-    async def wait(self) -> None:
-        await (asyncio.sleep(0) if self._backlog else self.source.wait())
