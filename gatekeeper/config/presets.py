@@ -2,7 +2,8 @@
 
 A rule that mentions a parameter with no value is left out, and so is a `credential` key with none,
 or a key under `packages`.
-`only_with` and `only_without` keep a rule or leave it out by a parameter that it does not otherwise use.
+`only_with` and `only_without` keep a rule or leave it out by a parameter that it does not otherwise use,
+or by one value of it.
 """
 
 import json
@@ -10,7 +11,7 @@ import os
 import re
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
-from itertools import product
+from itertools import product, takewhile
 from math import prod
 from pathlib import Path
 from typing import Annotated, Literal
@@ -28,8 +29,10 @@ from gatekeeper.policy.patterns.globs import LABEL
 from gatekeeper.policy.section import Section
 
 _BUILT_IN = Path(__file__).parent / "built_in"
-_REFERENCE = re.compile(r"\$\{(?!labels\.)([\w-]+)(\.encoded|\.regex)?\}")
+_REFERENCE = re.compile(r"\$\{(?!labels\.)([\w-]+)(\.encoded|\.regex|\.folder)?\}")
+_IN_CONDITIONS = (".regex", ".folder")
 _SWITCHES = {"only_with": True, "only_without": False}
+_NOWHERE = yaml.Mark("", 0, 0, 0, None, 0)
 _MOST_VALUES = 10_000
 
 type _Values = Mapping[str, tuple[str, ...]]
@@ -47,6 +50,7 @@ class Parameter(Section, frozen=True):
     not_empty: bool = False  # it restricts, so giving it no value is a mistake
     default: tuple[schema.Text, ...] = ()
     choices: tuple[schema.Text, ...] = ()  # if it has any, each value must match one; * is a wildcard
+    pattern: str | None = None  # a regular expression for each value that is given; the description explains it
     needs: tuple[schema.Name, ...] = ()  # others that must be given with it
     default_unless: schema.Name | None = None  # once that one is given, this has no default
     default_from: schema.Name | None = None  # once that one is given, it is this one's default
@@ -113,6 +117,13 @@ def _check(head: Head) -> Findings:
             for other in others:
                 if other and other not in head.parameters:
                     yield ("parameters", name, key), f"there is no parameter '{other}'; {_hint(other, head.parameters)}"
+        for other in (found[1] for text in parameter.default for found in _REFERENCE.finditer(text)):
+            if other not in takewhile(name.__ne__, head.parameters):
+                yield ("parameters", name, "default"), f"there is no parameter '{other}' before this one"
+        try:
+            re.compile(parameter.pattern or "")
+        except re.error as error:
+            yield ("parameters", name, "pattern"), f"is no regular expression: {error}"
         if parameter.default and (parameter.required or name == "credential"):
             yield ("parameters", name, "default"), "a required parameter, or `credential`, cannot have a default"
 
@@ -201,14 +212,30 @@ def _values(head: Head, use: schema.Preset) -> _Values:
             if not any(fnmatchcase(value, choice) for choice in parameter.choices):
                 cure = hint(value, parameter.choices, f"the choices are {', '.join(parameter.choices)}")
                 raise BadUse(f"the parameter '{name}' cannot be '{value}'; {cure}", "with", name)
+        for value in given.get(name, ()):
+            if parameter.pattern is not None and not re.fullmatch(parameter.pattern, value):
+                raise BadUse(f"the parameter '{name}' cannot be '{value}'; it is {parameter.description}", "with", name)
         if parameter.not_empty and name in use.parameters and name not in given:
             raise BadUse(f"the parameter '{name}' has no value; give it one, or leave it out", "with", name)
         for other in parameter.needs if name in given else ():
             if other not in given:
                 raise BadUse(f"the parameter '{name}' needs '{other}' too", "with", name)
-        values[name] = () if parameter.default_unless in given else parameter.default
+        values[name] = () if parameter.default_unless in given else _defaults(parameter, values | given)
         values[name] = _inherited(given.get(parameter.default_from or "", ())) or values[name]
     return values | given
+
+
+def _defaults(parameter: Parameter, values: _Values) -> tuple[str, ...]:
+    """A default that mentions a parameter with no value is left out."""
+    found: list[str] = []
+    for text in parameter.default:
+        try:
+            found += _texts(yaml.ScalarNode("", text, _NOWHERE), values)
+        except _Unset:
+            continue
+        except Problem as problem:
+            raise BadUse(f"in the default '{text}': {problem.cause}", "with") from None
+    return tuple(found)
 
 
 def _inherited(given: tuple[str, ...]) -> tuple[str, ...]:
@@ -223,7 +250,9 @@ def _rule(node: yaml.Node, values: _Values) -> schema.Rule:
         if (switch := _entry(node, key)) is not None:
             if not isinstance(switch, yaml.ScalarNode):
                 raise Problem.at(switch, f"{key}: expected the name of one parameter")
-            if bool(_value(switch.value, switch, values)) != wanted:
+            name, is_by_value, value = switch.value.partition("=")
+            given = _value(name, switch, values)
+            if (value in given if is_by_value else bool(given)) != wanted:
                 raise _Unset
             node = _without(node, key)
     reader = Reader()
@@ -263,14 +292,16 @@ def _scalar(node: yaml.Node, text: str) -> yaml.Node:
 
 
 def _condition(node: yaml.Node, values: _Values) -> str:
-    """A `when` in which each `${NAME.regex}` has become an expression for a string. No value can end a literal."""
+    """A `when` in which each reference has become an expression for a string. No value can end a literal."""
 
     def expression(reference: re.Match[str]) -> str:
-        if reference[2] != ".regex":
+        if reference[2] not in _IN_CONDITIONS:
             cause = "a parameter cannot be used in `when`, where its value could change the expression"
             raise Problem.at(node, f"{cause}; match against ${{{reference[1]}.regex}}")
         if not (patterns := _value(reference[1], node, values)):
             raise _Unset
+        if reference[2] == ".folder":
+            patterns = tuple(f"{folder.strip('/')}/".removeprefix("/") for folder in patterns)
         parts = LABEL.split(f"(?:{'|'.join(map(_regex, patterns))})")
         terms = [_label_regex(part) if index % 2 else json.dumps(part) for index, part in enumerate(parts)]
         return f"({' + '.join(terms)})"
@@ -291,8 +322,9 @@ def _label_regex(name: str) -> str:
 
 
 def _texts(node: yaml.ScalarNode, values: _Values) -> list[str]:
-    if any(form == ".regex" for _, form in _REFERENCE.findall(node.value)):
-        raise Problem.at(node, "`.regex` applies only in `when`")
+    for _, form in _REFERENCE.findall(node.value):
+        if form in _IN_CONDITIONS:
+            raise Problem.at(node, f"`{form}` applies only in `when`")
     used = {name: _value(name, node, values) for name, _ in _REFERENCE.findall(node.value)}
     if not all(used.values()):
         raise _Unset

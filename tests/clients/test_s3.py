@@ -41,10 +41,11 @@ def seaweedfs(sealed_world, tmp_path_factory):
     (folder / "s3.json").write_text(
         json.dumps({"identities": [{"name": "a", "credentials": keys, "actions": ["Admin"]}]})
     )
-    (folder / "tls.pem").write_bytes(sealed_world.authority.issue([HOST, GLOBAL_HOST], time.time()))
+    (folder / "tls.pem").write_bytes(sealed_world.authority.issue([HOST, f"*.{HOST}", GLOBAL_HOST], time.time()))
     flags = f"""
         -dir=/tmp -ip={SPARE} -master.telemetry=false -master.volumeSizeLimitMB=16 -volume.max=64 -volume.port=8081
         -volume.minFreeSpace=1MiB -s3 -s3.port=443 -s3.config=s3.json -s3.cert.file=tls.pem -s3.key.file=tls.pem
+        -s3.domainName={HOST}
     """.split()
     # Its parts talk over sockets with fixed names in /tmp, which another worker's server would take over.
     own_tmp = ["bwrap", "--dev-bind", "/", "/", "--bind", folder, "/tmp", "--ro-bind", program, "/tmp/weed"]

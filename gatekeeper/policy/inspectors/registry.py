@@ -1,6 +1,6 @@
 """Every inspector. To add one, write its module and list it here."""
 
-from gatekeeper.policy.inspectors import Inspector, form, git, graphql, kubernetes, mcp, package, strict_json
+from gatekeeper.policy.inspectors import Inspector, form, git, graphql, kubernetes, mcp, package, s3, strict_json
 from gatekeeper.policy.inspectors.model.inspector import ModelInspector
 
 _ALL: tuple[type[Inspector], ...] = (
@@ -12,6 +12,7 @@ _ALL: tuple[type[Inspector], ...] = (
     mcp.McpInspector,
     ModelInspector,
     package.PackageInspector,
+    s3.S3Inspector,
 )
 
 INSPECTORS = {inspector.name: inspector for inspector in _ALL}
