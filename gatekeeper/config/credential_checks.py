@@ -15,11 +15,21 @@ _KEYS = {
     "postgres": (("username",), ()),
     "query": (("parameter",), ()),
     "path": (("paths",), ()),
-    "oauth2": (("token_url", "client_id"), ("client_auth", "scopes", "token_parameters")),
+    "oauth2": (
+        (),
+        ("grant", "token_url", "client_id", "client_secret", "client_auth", "subject", "scopes", "token_parameters"),
+    ),
     "github_app": (("app_id", "installation_id"), ("api_url", "repositories", "permissions")),
     "client_certificate": ((), ("certificate", "ca")),
     "aws_sigv4": ((), ("access_key_id", "session_token", "region", "service")),
 }
+# For each grant of `oauth2`, the keys that it needs and those that it cannot have.
+_GRANT_KEYS = {
+    "client_credentials": (("token_url", "client_id"), ("client_secret", "subject")),
+    "refresh_token": (("token_url", "client_id"), ("subject",)),
+    "google_service_account": (("scopes",), ("client_id", "client_secret", "client_auth")),
+}
+_OWN_PARAMETERS = {"refresh_token": "refresh_token", "google_service_account": "assertion"}
 _GITHUB_REPOSITORIES = 500
 _SHORTEST_PLACEHOLDER = 8
 
@@ -43,12 +53,12 @@ def _check_type(credential: schema.Credential) -> Iterator[tuple[str, str]]:
             yield "type", f"`type: {credential.type}` needs `{key}`"
     if credential.type == "kubeconfig" and credential.kubeconfig is None:
         yield "type", "only the `kubernetes` preset makes such a credential; use that"
+    if credential.type == "oauth2":
+        yield from _check_grant(credential)
     if credential.type == "substitute" and credential.prefix is not None and credential.header is None:
         yield "prefix", "needs `header`"
     if credential.type == "basic" and ":" in (credential.username or ""):
         yield "username", "a user name for basic authentication cannot contain ':'"
-    for key in credential.token_parameters.keys() & {"grant_type", "client_id", "client_secret", "scope"}:
-        yield "token_parameters", f"'{key}' is set by gatekeeper"
     if credential.permissions == {}:
         yield "permissions", "is empty, which GitHub would take to mean all of the installation's"
     repositories = credential.repositories or ()
@@ -58,6 +68,29 @@ def _check_type(credential: schema.Credential) -> Iterator[tuple[str, str]]:
         yield "repositories", "an installation has one owner; give each owner a credential of its own"
     if credential.session_token is not None and credential.access_key_id is None:
         yield "session_token", "needs `access_key_id`"
+
+
+def _check_grant(credential: schema.Credential) -> Iterator[tuple[str, str]]:
+    grant = credential.grant or "client_credentials"
+    needed, unfit = _GRANT_KEYS[grant]
+    owner = "grant" if credential.grant else "type"
+    for key in needed:
+        if not getattr(credential, key):
+            yield owner, f"`{owner}: {getattr(credential, owner)}` needs `{key}`"
+    for key in unfit:
+        if getattr(credential, key):
+            grants = " or ".join(f"`grant: {name}`" for name, keys in _GRANT_KEYS.items() if key not in keys[1])
+            hint = (
+                "; here `from` is the client's secret"
+                if (key, grant) == ("client_secret", "client_credentials")
+                else ""
+            )
+            yield key, f"applies only with {grants}{hint}"
+    if grant == "refresh_token" and credential.client_auth and not credential.client_secret:
+        yield "client_auth", "needs `client_secret`"
+    own = {"grant_type", "client_id", "client_secret", "scope", _OWN_PARAMETERS.get(grant)}
+    for key in credential.token_parameters.keys() & own:
+        yield "token_parameters", f"'{key}' is set by gatekeeper"
 
 
 def _check_binding(credential: schema.Credential) -> Iterator[tuple[str, str]]:

@@ -44,6 +44,7 @@ class StateDir:
         self.ca_key = self.path / "keys/ca.pem"
         self.grant_key = self.path / "keys/grant.key"
         self.permit_key = self.path / "keys/permits.key"
+        self.refresh_tokens = self.path / "keys/refresh-tokens"
         self.cut_containers = self.path / "cut-containers"
         self.marked_containers = self.path / "marked-containers"
         self.database = self.path / "db/state.sqlite"

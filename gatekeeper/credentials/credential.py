@@ -2,9 +2,10 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple, Protocol
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 from msgspec.structs import replace
 
@@ -15,6 +16,8 @@ from gatekeeper.credentials.scrubbing.scrubber import spellings
 from gatekeeper.credentials.sources.files import one_line
 from gatekeeper.credentials.sources.renewing import Lease, Renewing
 from gatekeeper.credentials.sources.services import ServiceFailed, Services
+from gatekeeper.credentials.sources.shared import SharedValue
+from gatekeeper.credentials.sources.token_files import TokenFile, TokenFiles
 from gatekeeper.policy import schema
 from gatekeeper.policy.model import Headers, Request
 from gatekeeper.policy.path_keys import KEY
@@ -59,13 +62,16 @@ class Credential(ABC):
     """
 
     is_sent_as_read = True
+    token_files: TokenFiles | None = None  # the keyring gives it these
 
     def __init__(self, name: str, spec: schema.Credential, fetches: dict[str, Fetch], services: Services) -> None:
         self.name = name
         self.spec = spec
         self.fetches = fetches
         self.services = services
-        self.source = Renewing(fetches["from"])
+        is_fixed = spec.source.startswith("env:")
+        self.source = Renewing(fetches["from"]) if is_fixed else self.renewing(fetches["from"], bytes, "from")
+        self._noted: Sequence[object] = ()
         self._prepared: tuple[bytes, str, Injection] | None = None
         self._recent: dict[tuple[bytes, ...], tuple[bytes, ...]] = {}
         self._spellings: tuple[bytes, ...] = ()
@@ -73,6 +79,17 @@ class Credential(ABC):
     @abstractmethod
     def inject(self, secret: bytes, placeholder: str) -> Injection:
         """Say how a secret goes into a request."""
+
+    def renewing[T](self, fetch: Callable[[], Awaitable[Lease[T]]], kind: type[T], *name: str) -> Renewing[T]:
+        """A value of this credential's that the daemon's brokers share."""
+        return Renewing(fetch, shared=SharedValue(partial(self._open_shared, name), kind))
+
+    async def shared_values(self) -> Sequence[Any]:
+        """What any broker has lately had to send for it, to be given to `secrets_in`."""
+        return await self.source.shared_values() if self.is_sent_as_read else ()
+
+    def secrets_in(self, value: Any, placeholder: str) -> tuple[bytes, ...]:
+        return self.inject(one_line(value), placeholder).secrets
 
     async def secret(self) -> bytes:
         return await self.source.get()
@@ -111,7 +128,9 @@ class Credential(ABC):
     async def injection(self, request: Request, placeholder: str) -> Injection:
         """Prepare an injection. A failure is UpstreamFailed, so that the request gets a 502 and is not sent."""
         try:
-            return await self.prepare(request, placeholder)
+            injection = await self.prepare(request, placeholder)
+            await self._note_shared(placeholder)
+            return injection
         except ServiceFailed as error:
             raise UpstreamFailed(f"credential '{self.name}' has no token: {error}") from None
         except GatekeeperError as error:
@@ -119,11 +138,7 @@ class Credential(ABC):
 
     def spellings(self, injection: Injection) -> tuple[bytes, ...]:
         """The spellings to scrub: of an injection's secrets, and of those that they replaced, which may be valid."""
-        if injection.secrets not in self._recent:
-            self._recent[injection.secrets] = tuple(each for secret in injection.secrets for each in spellings(secret))
-            self._recent = dict(list(self._recent.items())[-limits.REMEMBERED_SECRETS :])
-            found = {spelling for group in self._recent.values() for spelling in group}
-            self._spellings = tuple(sorted(found, key=len, reverse=True))
+        self._remember(injection.secrets)
         return self._spellings
 
     async def known_spellings(self, request: Request, placeholder: str) -> tuple[bytes, ...]:
@@ -131,7 +146,31 @@ class Credential(ABC):
         if self.is_sent_as_read and not self.spec.source.startswith(("exec:", "vault:")):
             with suppress(UpstreamFailed):
                 return self.spellings(await self.injection(request, placeholder))
+        try:
+            await self._note_shared(placeholder)
+        except GatekeeperError as error:
+            raise UpstreamFailed(f"credential '{self.name}' could not be scrubbed: {error}") from None
         return self._spellings
+
+    def _remember(self, secrets: tuple[bytes, ...]) -> None:
+        if secrets not in self._recent:
+            self._recent[secrets] = tuple(each for secret in secrets for each in spellings(secret))
+            self._recent = dict(list(self._recent.items())[-limits.REMEMBERED_SECRETS :])
+            found = {spelling for group in self._recent.values() for spelling in group}
+            self._spellings = tuple(sorted(found, key=len, reverse=True))
+
+    async def _note_shared(self, placeholder: str) -> None:
+        """A server may repeat to one sandbox what another's broker has sent it."""
+        if (values := await self.shared_values()) is not self._noted:
+            self._noted = values
+            for value in values:
+                with suppress(GatekeeperError):  # no broker could send it
+                    secrets = self.secrets_in(value, placeholder)
+                    self._recent.pop(secrets, None)  # so that it counts as newer than those before it
+                    self._remember(secrets)
+
+    async def _open_shared(self, name: tuple[str, ...]) -> TokenFile | None:
+        return await self.token_files.in_memory(self.name, self.spec, name) if self.token_files else None
 
 
 async def latest[T](source: Renewing[T]) -> T | None:

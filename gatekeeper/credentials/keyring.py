@@ -11,8 +11,9 @@ from gatekeeper.credentials.sources import mistakes
 from gatekeeper.credentials.sources.renewing import Lease, Renewing
 from gatekeeper.credentials.sources.services import Services
 from gatekeeper.credentials.sources.supervised import fetch_secret
+from gatekeeper.credentials.sources.token_files import TokenFiles
 from gatekeeper.credentials.sources.vault import Vault
-from gatekeeper.credentials.types import aws_sigv4, certificates, postgres, static, tokens
+from gatekeeper.credentials.types import aws_sigv4, certificates, oauth2, postgres, static, tokens
 from gatekeeper.ipc.channel import Channel
 from gatekeeper.policy import schema
 from gatekeeper.policy.credentials.placeholders import Placeholders, made_up
@@ -26,7 +27,7 @@ TYPES: dict[str, type[Credential]] = {
     "query": static.QueryCredential,
     "path": static.PathCredential,
     "substitute": static.SubstituteCredential,
-    "oauth2": tokens.OAuth2Credential,
+    "oauth2": oauth2.ClientCredential,
     "github_app": tokens.GitHubAppCredential,
     "aws_sigv4": aws_sigv4.AwsCredential,
     "client_certificate": certificates.ClientCertificateCredential,
@@ -50,7 +51,7 @@ class Keyring:
             self._vault = Vault(config.vault, self._vault_proof, services)
             self._background.start(self._vault.session.keep_fresh("renewing the session with Vault"))
         self.credentials = {
-            name: TYPES[spec.type](
+            name: oauth2.GRANTS.get(spec.grant, TYPES[spec.type])(
                 name,
                 spec,
                 {key: partial(self._checked, ("credentials", name, key), spec) for key in spec.sources()},
@@ -58,6 +59,9 @@ class Keyring:
             )
             for name, spec in config.credentials.items()
         }
+        token_files = TokenFiles(supervisor, config.credential_settings)
+        for credential in self.credentials.values():
+            credential.token_files = token_files
         has_password = schema.PROXY_PASSWORD in self._sources
         self._proxy_password = Renewing(self._fetch(schema.PROXY_PASSWORD)) if has_password else None
 

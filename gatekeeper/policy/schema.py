@@ -302,8 +302,12 @@ class Credential(Section, frozen=True):
     username: Text | None = None
     parameter: Annotated[str, values.parameter] | None = None  #: For `query`: its parameter
     paths: tuple[Annotated[str, key_path], ...] = ()  #: For `path`: how they start, as in `/bot<key>`
-    token_url: Url | None = None  #: For `oauth2`: the token endpoint
-    client_id: Text | None = None  #: For `oauth2`; `from` is the client's secret
+    #: For `oauth2`: whether `from` is the client's secret (the default), a refresh token or a key file
+    grant: Literal["client_credentials", "refresh_token", "google_service_account"] | None = None
+    token_url: Url | None = None  #: For `oauth2`: the token endpoint; for a service account, by default Google's
+    client_id: Text | None = None  #: For `oauth2`
+    client_secret: Annotated[str, values.source] | None = None  #: With a refresh token, if the client has one
+    subject: Text | None = None  #: With a service account: the user to act as, by domain-wide delegation
     client_auth: Literal["basic", "body"] | None = None  #: For `oauth2`; by default `basic`
     scopes: tuple[Text, ...] = ()  #: For `oauth2`
     token_parameters: dict[Name, Text] = field(default_factory=dict)  #: For `oauth2`: more to send
@@ -339,13 +343,15 @@ class Credential(Section, frozen=True):
         if self.type == "github_app":
             api = (self.api_url or "https://api.github.com").rstrip("/")
             return f"{api}/app/installations/{self.installation_id}/access_tokens"
-        return self.token_url
+        is_for_google = self.grant == "google_service_account"
+        return self.token_url or ("https://oauth2.googleapis.com/token" if is_for_google else None)
 
     def sources(self) -> dict[str, Source]:
         if self.kubeconfig:
             return {"from": Source(self.source, timeout=limits.KUBE_PLUGIN_SECONDS + 5, is_kubeconfig=True)}
         written = {"from": self.source, "access_key_id": self.access_key_id, "session_token": self.session_token}
         written |= {"certificate": self.certificate, "ca": self.ca}
+        written["client_secret"] = self.client_secret
         options = {name: value for name in ("cache", "timeout") if (value := getattr(self, name))}
         return {key: Source(text, **options) for key, text in written.items() if text and ":" in text}
 
@@ -564,6 +570,11 @@ class Config(Section, frozen=True):
         for index, destination in enumerate(self.export):
             found.update({("export", index, *key): Source(text) for key, text in destination.sources().items()})
         return found
+
+    @property
+    def credential_settings(self) -> tuple[object, ...]:
+        """What a broker's secrets depend on. A reload that changes it has them all fetched again."""
+        return self.credentials, self.vault, self.upstream
 
     def credential_services(self) -> list[str]:
         """The URLs that the broker calls on its own behalf."""

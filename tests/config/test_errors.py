@@ -86,6 +86,17 @@ BAD = [
     (CREDENTIAL + "type: query", 5, "needs `parameter`"),
     (CREDENTIAL + "type: substitute", 5, "needs `env`, the variable that carries its placeholder"),
     (CREDENTIAL + "type: oauth2\n    client_id: a", 5, "needs `token_url`"),
+    (CREDENTIAL + "grant: refresh_token", 5, "only with `type: oauth2`"),
+    (
+        CREDENTIAL.replace("env:FORGE_TOKEN", "exec:true") + "grant: google_service_account\n    type: oauth2",
+        5,
+        "needs `scopes`",
+    ),
+    (
+        CREDENTIAL + "subject: a\n    type: oauth2\n    client_id: a\n    token_url: https://a.test/",
+        5,
+        "only with `grant: g",
+    ),
     (CREDENTIAL + "token_url: http://auth.test/token", 5, "in the clear"),
     (CREDENTIAL + "token_url: auth.test/token", 5, "is not a URL"),
     (CREDENTIAL + "token_url: https://a:canary@auth.test/", 5, "leave the user and password out"),

@@ -4,13 +4,16 @@ import json
 import os
 import signal
 
+import pytest
+
 from tests.lab.approvals import next_pending
-from tests.lab.credentials import API, sent
+from tests.lab.credentials import API, config, sent
 from tests.lab.daemon import TOKEN
 from tests.lab.metrics import METRICS, metrics
 from tests.lab.processes import stopped
 from tests.lab.sandbox import read_reply
 from tests.lab.waiting import eventually
+from tests.system.test_tokens import SECRET, TokenEndpoint
 
 CONFIG = f"""
     credentials:
@@ -67,3 +70,23 @@ def test_marks_and_reloads_reach_each_broker(serve, world):
     assert boxes[1].get("https://wiki.forge.test/").status == 200
     assert (boxes[0].get(API).status, boxes[1].resolve("api.forge.test")) == (200, None)
     assert len(world.forge.requests) == 4
+
+
+@pytest.mark.parametrize("kind", ["token", "command"])
+def test_brokers_fetch_a_secret_once_and_each_scrubs_it(serve, world, kind):
+    endpoint = TokenEndpoint(world.other)
+    settings = {
+        "token": "from: env:SECRET, type: oauth2, client_id: 'robot:1', token_url: 'https://other.test/token'",
+        "command": """from: 'exec:sh -c "echo canary-made-by-$$"'""",
+    }
+    text = config(settings[kind]).replace("credential: forge}", "credential: forge, paths: [/]}, BARE")
+    text = text.replace("BARE", "{name: bare, hosts: [api.forge.test], paths: [/log]}")
+    daemon = serve(f"{text.rstrip()}\n        daemon: {{proxies: 2}}", env={"SECRET": SECRET})
+    first, second = daemon.sandbox(), daemon.sandbox()
+    world.forge.routes["/log"] = lambda request: request.reply(sent(world)[0].encode())
+    assert first.get(API).status == 200
+    secret = sent(world)[0].removeprefix("Bearer ")
+    assert second.get(f"{API}log").body.decode() == "Bearer " + "*" * len(secret)
+    assert second.get(API).status == 200
+    assert sent(world) == [f"Bearer {secret}", None, f"Bearer {secret}"]
+    assert len(endpoint.forms) == (kind == "token")

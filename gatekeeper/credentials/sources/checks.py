@@ -4,7 +4,7 @@ import ssl
 from pathlib import Path
 
 from gatekeeper.config.problems import Findings
-from gatekeeper.credentials.sources import files, forms, mistakes
+from gatekeeper.credentials.sources import files, forms, mistakes, service_accounts
 from gatekeeper.credentials.sources.commands import Command
 from gatekeeper.pki import trust
 from gatekeeper.policy import schema
@@ -46,6 +46,8 @@ def check_form(config: schema.Config, key: schema.SourceKey, secret: bytes) -> N
     """Raise SecretUnavailable unless a secret has the form that its key needs."""
     mistakes.check(key, secret, config.credentials[str(key[1])] if key[0] == "credentials" else None)
     match key:
+        case ("credentials", str(name), "from") if config.credentials[name].grant == "google_service_account":
+            service_accounts.read_key_file(secret)
         case ("daemon", "ca", _):
             forms.authority(secret)
         case ("secret",):

@@ -43,7 +43,8 @@ _NOT_IN_A_TOKEN = (
 def check(key: schema.SourceKey, secret: bytes, credential: schema.Credential | None = None) -> None:
     """Raise SecretUnavailable if a secret has such a mistake. `credential` is the one that the key belongs to."""
     if credential is not None:
-        cause = _in_credential(credential, secret)
+        is_client_secret = key[-1] == "client_secret"
+        cause = _in_password(secret) or _scheme(secret) if is_client_secret else _in_credential(credential, secret)
     elif key[0] == "export" and key[2] == "headers":
         cause = _in_header_value(secret, str(key[3]))
     elif key[0] == "daemon" or key in (("web", "tls"), ("kubernetes", "ca")) or key[-1] == "client_certificate":
@@ -61,6 +62,10 @@ def _in_credential(spec: schema.Credential, secret: bytes) -> str | None:
         return None  # its own reader checks it
     if spec.type == "github_app" or (spec.type == "aws_sigv4" and spec.access_key_id is None):
         return _in_document(secret)
+    if spec.grant == "google_service_account":
+        return _in_document(secret)
+    if spec.grant == "refresh_token":
+        return _in_token(secret) or _scheme(secret)
     if spec.type == "basic":
         text = secret.decode(errors="replace")
         is_header_value = _BASIC_VALUE.match(text) or _SCHEME_AND_KEY.match(text)

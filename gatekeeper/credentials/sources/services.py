@@ -1,11 +1,14 @@
 """How a credential calls Vault or a token endpoint."""
 
+from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, Protocol
 
 from gatekeeper.core.errors import GatekeeperError
 from gatekeeper.policy.model import Headers
 
 JSON = (b"Content-Type", b"application/json")
+
+type BeforeSending = Callable[[], Awaitable[None]]  # called once the server is reached and verified
 
 
 class ServiceFailed(GatekeeperError):
@@ -28,5 +31,13 @@ class Reply(NamedTuple):
 class Services(Protocol):
     """An HTTP client for services."""
 
-    async def call(self, what: str, method: str, url: str, headers: Headers, body: bytes = b"") -> Reply:
+    async def call(
+        self,
+        what: str,
+        method: str,
+        url: str,
+        headers: Headers,
+        body: bytes = b"",
+        before_sending: BeforeSending | None = None,
+    ) -> Reply:
         """Make a request, or raise ServiceFailed. `what` names the service in errors."""

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote_to_bytes
 
@@ -12,7 +13,7 @@ from gatekeeper.credentials.credential import Credential, Fetch, Injected, Injec
 from gatekeeper.credentials.redaction import Replacement
 from gatekeeper.credentials.scrubbing.scrubber import Field
 from gatekeeper.credentials.sources.files import SecretUnavailable, one_line
-from gatekeeper.credentials.sources.renewing import Lease, Renewing
+from gatekeeper.credentials.sources.renewing import Lease
 from gatekeeper.credentials.sources.services import Services
 from gatekeeper.credentials.types.tokens import seconds_until
 from gatekeeper.policy import schema
@@ -39,6 +40,10 @@ class Keys(NamedTuple):
     key_id: bytes
     secret: bytes
     session_token: bytes | None = None
+
+    @property
+    def secrets(self) -> tuple[bytes, ...]:
+        return tuple(filter(None, (self.secret, self.session_token)))
 
 
 class Scope(NamedTuple):
@@ -100,7 +105,7 @@ class AwsCredential(Credential):
 
     def __init__(self, name: str, spec: schema.Credential, fetches: dict[str, Fetch], services: Services) -> None:
         super().__init__(name, spec, fetches, services)
-        self._keys = Renewing(self._read_keys)
+        self._keys = self.renewing(self._read_keys, Keys, "keys")
         _botocore()
 
     def inject(self, secret: bytes, placeholder: str) -> Injection:
@@ -108,6 +113,12 @@ class AwsCredential(Credential):
 
     async def prepare(self, request: Request, placeholder: str) -> Injection:
         return Signature(await self._keys.get(), scope_of(request, self.spec))
+
+    async def shared_values(self) -> Sequence[Keys]:
+        return await self._keys.shared_values()
+
+    def secrets_in(self, value: Keys, placeholder: str) -> tuple[bytes, ...]:
+        return value.secrets
 
     def signs_body(self, request: Request) -> bool:
         stores_objects = scope_of(request, self.spec).stores_objects
@@ -118,7 +129,7 @@ class AwsCredential(Credential):
 
     async def replacement(self, placeholder: str) -> Replacement:
         keys = await latest(self._keys)
-        secrets = tuple(filter(None, (keys.secret, keys.session_token))) if keys else None
+        secrets = keys.secrets if keys else None
         return Replacement(placeholder, secrets, (*self.variables(), AWS_SECRET, "AWS_SESSION_TOKEN"))
 
     async def _read_keys(self) -> Lease[Keys]:
@@ -137,7 +148,7 @@ class Signature:
     """Signs requests with a set of keys."""
 
     def __init__(self, keys: Keys, scope: Scope) -> None:
-        self.secrets: tuple[bytes, ...] = tuple(filter(None, (keys.secret, keys.session_token)))
+        self.secrets = keys.secrets
         self._keys = keys
         self._scope = scope
 

@@ -1,6 +1,7 @@
 """The types of credential that bear on the TLS handshake: client_certificate and kubeconfig."""
 
 import ssl
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from functools import partial
 from urllib.parse import urlsplit
@@ -109,6 +110,13 @@ class KubeconfigCredential(_HandshakeCredential):
             return Replacement(placeholder, None)
         login = self._login_of(encoded)
         return Replacement(placeholder, tuple(filter(None, (login.token, login.key.strip()))))
+
+    async def shared_values(self) -> Sequence[bytes]:
+        return await self.source.shared_values()
+
+    def secrets_in(self, value: bytes, placeholder: str) -> tuple[bytes, ...]:
+        token = msgspec.json.decode(value, type=Login).token
+        return (one_line(token),) if token else ()
 
     def _login_of(self, encoded: bytes) -> Login:
         if self._decoded is None or self._decoded[0] is not encoded:

@@ -1,13 +1,11 @@
-"""Trading a long-lived secret for a short-lived token: OAuth2 client credentials, and GitHub Apps."""
+"""Trading a long-lived secret for a short-lived token, as OAuth2 and GitHub Apps do."""
 
-import base64
 import re
 import time
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
-from urllib.parse import quote_plus, urlencode
 
 import msgspec
 from cachetools import LRUCache
@@ -15,10 +13,10 @@ from msgspec.structs import replace
 
 from gatekeeper.core import limits
 from gatekeeper.credentials.credential import Credential, Injection
-from gatekeeper.credentials.sources.files import SecretUnavailable, one_line
+from gatekeeper.credentials.sources.files import SecretUnavailable
 from gatekeeper.credentials.sources.renewing import Lease, Renewing
 from gatekeeper.credentials.sources.services import JSON, Reply, ServiceFailed
-from gatekeeper.credentials.types.static import Header, InstallationToken
+from gatekeeper.credentials.types.static import InstallationToken
 from gatekeeper.policy.credentials.binding import repositories_for
 
 _UNSTATED_SECONDS = 300.0
@@ -44,7 +42,7 @@ class TokenCredential(Credential):
 
     @cached_property
     def _token(self) -> Renewing[bytes]:
-        return Renewing(self._fetch_token)
+        return self.renewing(self._fetch_token, bytes, "token")
 
     @abstractmethod
     async def trade(self, secret: bytes) -> Lease[bytes]:
@@ -53,44 +51,21 @@ class TokenCredential(Credential):
     async def secret(self) -> bytes:
         return await self._token.get()
 
+    async def shared_values(self) -> Sequence[bytes]:
+        return await self._token.shared_values()
+
     def doubt(self) -> None:
         self._token.doubt()
 
     async def _fetch_token(self) -> Lease[bytes]:
+        return await self._trade_or_doubt(await self.source.get())
+
+    async def _trade_or_doubt(self, secret: bytes) -> Lease[bytes]:
         try:
-            return await self.trade(await self.source.get())
+            return await self.trade(secret)
         except ServiceFailed:
             self.source.doubt()
             raise
-
-
-class OAuth2Credential(TokenCredential):
-    """`type: oauth2`, the client credentials grant."""
-
-    def inject(self, secret: bytes, placeholder: str) -> Injection:
-        return Header(secret)
-
-    async def trade(self, secret: bytes) -> Lease[bytes]:
-        spec, services = self.spec, self.services
-        form: dict[str, str | bytes] = {"grant_type": "client_credentials", **spec.token_parameters}
-        headers = [(b"Content-Type", b"application/x-www-form-urlencoded"), (b"Accept", b"application/json")]
-        if spec.scopes:
-            form["scope"] = " ".join(spec.scopes)
-        if spec.client_auth == "body":
-            form |= {"client_id": spec.client_id or "", "client_secret": one_line(secret)}
-        else:  # RFC 6749 section 2.3.1 has both halves form-encoded first
-            pair = f"{quote_plus(spec.client_id or '')}:{quote_plus(one_line(secret))}"
-            headers.append((b"Authorization", b"Basic " + base64.b64encode(pair.encode())))
-        url = spec.token_endpoint or ""
-        reply = await services.call("the token endpoint", "POST", url, headers, urlencode(form).encode())
-        if reply.status != 200 or reply.field("error"):
-            code = f" ({reply.field('error')})" if reply.field("error") in _OAUTH_ERRORS else ""
-            raise ServiceFailed(f"the token endpoint answered {reply.status}{code}")
-        if str(reply.field("token_type") or "bearer").lower() != "bearer":
-            raise ServiceFailed("the token endpoint gave a token that is not a bearer token")
-        stated = str(reply.field("expires_in"))
-        seconds = float(stated) if re.fullmatch(r"[0-9]{1,12}(\.[0-9]+)?", stated) else 0
-        return Lease(_token(reply, "access_token"), min(max(seconds or _UNSTATED_SECONDS, 1), _LONGEST_SECONDS))
 
 
 class GitHubAppCredential(TokenCredential):
@@ -109,7 +84,7 @@ class GitHubAppCredential(TokenCredential):
         if repositories not in self._narrowed:
             spec = replace(self.spec, repositories=repositories)
             self._narrowed[repositories] = narrowed = GitHubAppCredential(self.name, spec, self.fetches, self.services)
-            narrowed.source = self.source
+            narrowed.source, narrowed.token_files = self.source, self.token_files
         return self._narrowed[repositories]
 
     async def trade(self, secret: bytes) -> Lease[bytes]:
@@ -131,7 +106,19 @@ class GitHubAppCredential(TokenCredential):
             cause = _GITHUB_CAUSES.get(reply.status)
             raise ServiceFailed(f"GitHub answered {reply.status}" + (f": {cause}" if cause else ""))
         seconds = seconds_until(reply.field("expires_at"))
-        return Lease(_token(reply, "token"), _UNSTATED_SECONDS if seconds is None else min(seconds, _GITHUB_SECONDS))
+        return Lease(token_in(reply, "token"), _UNSTATED_SECONDS if seconds is None else min(seconds, _GITHUB_SECONDS))
+
+
+def bearer_token(reply: Reply) -> Lease[bytes]:
+    """The access token in an OAuth2 token endpoint's reply. Raises ServiceFailed."""
+    if reply.status != 200 or reply.field("error"):
+        code = f" ({reply.field('error')})" if reply.field("error") in _OAUTH_ERRORS else ""
+        raise ServiceFailed(f"the token endpoint answered {reply.status}{code}")
+    if str(reply.field("token_type") or "bearer").lower() != "bearer":
+        raise ServiceFailed("the token endpoint gave a token that is not a bearer token")
+    stated = str(reply.field("expires_in"))
+    seconds = float(stated) if re.fullmatch(r"[0-9]{1,12}(\.[0-9]+)?", stated) else 0
+    return Lease(token_in(reply, "access_token"), min(max(seconds or _UNSTATED_SECONDS, 1), _LONGEST_SECONDS))
 
 
 def seconds_until(timestamp: object) -> float | None:
@@ -154,7 +141,7 @@ def _app_jwt(app_id: str, key: bytes) -> bytes:
         raise SecretUnavailable("does not hold an unencrypted RSA private key in PEM form") from None
 
 
-def _token(reply: Reply, field: str) -> bytes:
+def token_in(reply: Reply, field: str) -> bytes:
     token = reply.field(field)
     if not isinstance(token, str) or not re.fullmatch(r"[ -~]+", token) or len(token) > limits.SECRET_BYTES:
         raise ServiceFailed(f"the reply to the request for a token has no usable `{field}`")

@@ -14,6 +14,7 @@ from gatekeeper.core.tasks import Tasks
 from gatekeeper.credentials.issued import IssuedTokens
 from gatekeeper.credentials.keyring import Keyring
 from gatekeeper.credentials.redaction import redacted
+from gatekeeper.credentials.types.refresh_tokens import exchanges
 from gatekeeper.daemon.broker.authentication import authentication_for
 from gatekeeper.daemon.broker.postgres import PostgresSessions
 from gatekeeper.daemon.broker.services import ServiceClient
@@ -23,7 +24,7 @@ from gatekeeper.http.http1.server import Http1Server
 from gatekeeper.http.http2.server import Http2Server
 from gatekeeper.ipc.channel import Handlers, Peer
 from gatekeeper.ipc.messages.launch import Redacted, RedactFor
-from gatekeeper.ipc.messages.supervisor import AddSandbox, Setup
+from gatekeeper.ipc.messages.supervisor import AddSandbox, Finish, Setup
 from gatekeeper.ipc.messages.traffic import ApprovalsChanged, IssueLeaf, Leaf, OpenLane, OpenPostgres
 from gatekeeper.ipc.wire import Done
 from gatekeeper.linux import confine, seccomp
@@ -98,7 +99,9 @@ class Broker(Worker[BrokeredSandbox]):
             OpenPostgres: self._open_postgres,
         }
         from_control: Handlers = {ApprovalsChanged: self._changed}
-        super().__init__(link, {"control": from_control, "proxy": from_proxy}, {RedactFor: self._redact})
+        super().__init__(
+            link, {"control": from_control, "proxy": from_proxy}, {RedactFor: self._redact, Finish: self._finish}
+        )
 
     async def start(self, setup: Setup) -> None:
         if setup.key is None:
@@ -114,8 +117,7 @@ class Broker(Worker[BrokeredSandbox]):
             raise GatekeeperError(f"the CA cannot be used: {error}. {cure}") from None
 
     def adopt(self, previous: Policy) -> None:
-        old, new = previous.config, self.policy.config
-        if (old.credentials, old.vault, old.upstream) != (new.credentials, new.vault, new.upstream):
+        if previous.config.credential_settings != self.policy.config.credential_settings:
             self._keyring.close()
             self._keyring = self._new_keyring()
         for sandbox in self.sandboxes.values():
@@ -135,6 +137,9 @@ class Broker(Worker[BrokeredSandbox]):
 
     async def _changed(self, message: ApprovalsChanged) -> None:
         self.sandbox(message.sandbox).pipeline.approvals.changed()
+
+    async def _finish(self, _: Finish) -> None:
+        await exchanges.finish()
 
     async def _redact(self, message: RedactFor) -> Redacted:
         policy = SandboxPolicy(self.policy, message.sandbox)

@@ -7,7 +7,7 @@ import msgspec
 from gatekeeper import __version__
 from gatekeeper.core import limits
 from gatekeeper.core.errors import UpstreamFailed
-from gatekeeper.credentials.sources.services import Reply, ServiceFailed
+from gatekeeper.credentials.sources.services import BeforeSending, Reply, ServiceFailed
 from gatekeeper.http.exchange import Call, whole_body
 from gatekeeper.http.http1.client import Http1Call
 from gatekeeper.ipc.channel import Peer
@@ -26,13 +26,21 @@ class ServiceClient:
         self._control = control
         self._roots = roots
 
-    async def call(self, what: str, method: str, url: str, headers: Headers, body: bytes = b"") -> Reply:
+    async def call(
+        self,
+        what: str,
+        method: str,
+        url: str,
+        headers: Headers,
+        body: bytes = b"",
+        before_sending: BeforeSending | None = None,
+    ) -> Reply:
         own = [USER_AGENT, (b"Accept-Encoding", b"identity")]
         if method != "GET":
             own.append((b"Content-Length", b"%d" % len(body)))
         try:
             async with asyncio.timeout(limits.SERVICE_SECONDS):
-                status, data = await self._exchange(Request.to(method, url, [*headers, *own]), body)
+                status, data = await self._exchange(Request.to(method, url, [*headers, *own]), body, before_sending)
         except TimeoutError:
             raise ServiceFailed(f"{what} did not answer in {limits.SERVICE_SECONDS:g}s") from None
         except UpstreamFailed as error:
@@ -42,13 +50,15 @@ class ServiceClient:
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             return Reply(status, None)
 
-    async def _exchange(self, request: Request, data: bytes) -> tuple[int, bytes]:
+    async def _exchange(self, request: Request, data: bytes, before_sending: BeforeSending | None) -> tuple[int, bytes]:
         dialled = await self._control.call(DialService(request.host, request.port), Dialled)
         stream = await Stream.over(dialled.socket.into_socket(), UpstreamFailed)
         call, complete = Http1Call(stream, None, stream.close), False
         try:
             if request.scheme == "https":
                 await stream.start_tls(self._roots.context(http2=False), request.host)
+            if before_sending is not None:
+                await before_sending()
             reply = await whole_reply(call, request, data)
             complete = True
             return reply

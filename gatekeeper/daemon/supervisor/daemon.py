@@ -29,6 +29,7 @@ from gatekeeper.daemon.supervisor.reloading import ReloadBarrier
 from gatekeeper.daemon.supervisor.sandboxes import Sandboxes
 from gatekeeper.daemon.supervisor.secrets import BROKER_SECTIONS, CHAT_SECTIONS, EXPORT_SECTIONS
 from gatekeeper.daemon.supervisor.spawning import Forker
+from gatekeeper.daemon.supervisor.token_files import TokenFileStore
 from gatekeeper.daemon.supervisor.workers import WorkerId, Workers
 from gatekeeper.ipc.channel import Handlers
 from gatekeeper.ipc.messages import supervisor as messages
@@ -113,6 +114,7 @@ class Supervisor:
             storage.admit_others(state, is_open=bool(config.launchers))
 
         self._proxies = 1 if private else config.daemon.proxies or max(1, min(4, len(os.sched_getaffinity(0)) // 2))
+        self._token_files = TokenFileStore(state, self._proxies)
         self._workers = Workers(self, self._give_up)
         registry = None if private else SandboxRegistry(state.sandboxes)
         self._sandboxes = Sandboxes(
@@ -134,7 +136,12 @@ class Supervisor:
         }
         table: dict[messages.Role, Handlers] = {
             "proxy": writers,
-            "broker": {**writers, messages.OpenSecret: partial(self._open_secret, BROKER_SECTIONS)},
+            "broker": {
+                **writers,
+                messages.OpenSecret: partial(self._open_secret, BROKER_SECTIONS),
+                messages.OpenTokenFile: self._token_files.open,
+                messages.SyncTokenFile: self._token_files.sync,
+            },
             "chat": {
                 messages.OpenSecret: partial(self._open_secret, CHAT_SECTIONS),
                 messages.OpenSyslog: self._open_syslog,
@@ -239,7 +246,10 @@ class Supervisor:
             say(failure)
         await self._checkpoints.finish()
         await asyncio.gather(
-            *(each.tell(messages.Finish()) for each in self._workers.ready([_CONTROL, _EXPORT]).values())
+            *(
+                each.tell(messages.Finish())
+                for each in self._workers.ready([_CONTROL, _EXPORT, *self._all_of("broker")]).values()
+            )
         )
 
     def _tell_systemd(self, *lines: str) -> None:
@@ -337,6 +347,8 @@ class Supervisor:
         changed = [worker for worker in (_CHAT, _EXPORT) if before.get(worker) != after.get(worker)]
 
         def switch() -> None:
+            if self._loaded.config.credential_settings != new.credential_settings:
+                self._token_files.forget_shared()
             self._loaded, self._web, self._record_writer.policy = loaded, web, loaded.policy.digest
             for worker in changed:  # or it could pair a channel or a destination with another's secret
                 self._workers.remove(worker)

@@ -17,6 +17,7 @@ Role = Literal["proxy", "broker", "control", "chat", "export"]
 
 PROBLEMS, PROBLEM_CHARACTERS = 4, 300  # of each process, so that the status of many fits in one message
 
+_Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 _Problem = Annotated[str, Meta(max_length=PROBLEM_CHARACTERS)]
 
 
@@ -85,7 +86,7 @@ class Begin(Message, frozen=True):
 
 
 class Finish(Message, frozen=True):
-    """Has control or export send and save what it still can, before the daemon stops."""
+    """Has control, export or a broker send and save what it still can, before the daemon stops."""
 
 
 class Link(Message, frozen=True):
@@ -194,3 +195,22 @@ class SecretFile(Message, frozen=True):
     """A descriptor that the worker could not have opened itself."""
 
     file: Descriptor
+
+
+class OpenTokenFile(Message, frozen=True):
+    """Asks for a file that the brokers share: in the state directory, or in memory. It is made if it is missing."""
+
+    name: _Digest
+    is_stored: bool
+
+
+class OpenedTokenFile(Message, frozen=True):
+    """A token file, open for reading and writing. There is none in memory for a broker that is alone."""
+
+    file: Descriptor | None
+
+
+class SyncTokenFile(Message, frozen=True):
+    """Has a stored token file written to the disk."""
+
+    name: _Digest
