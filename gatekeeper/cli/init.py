@@ -69,5 +69,5 @@ def _describe_preset(name: str, path: Path) -> str:
         remarks += [f"default: {', '.join(parameter.default)}"] if parameter.default else []
         remarks += [f"none if {parameter.default_unless} is given"] if parameter.default_unless else []
         remarks += [f"needs {', '.join(parameter.needs)}"] if parameter.needs else []
-        lines.append(f"  {key:<16}{parameter.description}" + (f" ({'; '.join(remarks)})" if remarks else ""))
+        lines.append(f"  {key:<15} {parameter.description}" + (f" ({'; '.join(remarks)})" if remarks else ""))
     return "\n".join(lines)

@@ -133,6 +133,8 @@ def read(files: Sequence[str], name: str | None) -> Context:
     """The named context, or else the current one. Of two entries with one name, the first file's counts."""
     parsed = [(Path(file), _parsed(Path(file))) for file in files]
     name = name or next((each.current_context for _, each in parsed if each.current_context), None)
+    if not any(each.contexts for _, each in parsed):
+        raise BadKubeconfig(f"{files[0]} has no contexts")
     if name is None:
         raise BadKubeconfig(f"{files[0]} has no current-context; give the parameter `context`")
 
@@ -160,16 +162,22 @@ def read(files: Sequence[str], name: str | None) -> Context:
 
 def content(data: str | None, path: str | None) -> bytes:
     """What a pair of keys such as `client-key-data` and `client-key` gives."""
-    if not data:
-        return _bytes_of(Path(path)) if path else b""
-    try:
+    if data:
         return base64.b64decode("".join(data.split()), validate=True)
-    except ValueError:
-        raise BadKubeconfig("a key that ends in -data does not hold base64") from None
+    return _bytes_of(Path(path)) if path else b""
 
 
 def _unsupported(cluster: ClusterEntry, user: UserEntry) -> str | None:
     has_certificate = bool(user.client_certificate or user.client_certificate_data)
+    for key, data in {
+        "certificate-authority-data": cluster.certificate_authority_data,
+        "client-certificate-data": user.client_certificate_data,
+        "client-key-data": user.client_key_data,
+    }.items():
+        try:
+            content(data, None)
+        except ValueError:
+            return f"has a {key} that is not base64"
     if not (cluster.server or "").lower().startswith("https://"):
         return "has no server that starts with https://, and a credential is sent only over TLS"
     if cluster.insecure_skip_tls_verify:

@@ -164,7 +164,7 @@ def _spawn(
 
 
 def variables(spec: Spec, provisions: Provisions) -> dict[str, str]:
-    for_tools = git_settings.variables(provisions.git_hosts, spec) | kube_settings.variables(provisions.clusters)
+    for_tools = git_settings.variables(provisions.git_hosts, spec) | kube_settings.variables(provisions.clusters, spec)
     return for_tools | environment.variables(spec, provisions.placeholders)
 
 
@@ -172,7 +172,7 @@ def _files(spec: Spec, provisions: Provisions) -> list[filesystem.File]:
     bundle = provisions.trust_bundle.read_all()
     contents = {path: text.encode() for path, text in environment.etc_files(spec.account).items()}
     contents |= {environment.TRUST_BUNDLE: bundle, **git_settings.files(provisions.git_hosts, spec)}
-    contents |= kube_settings.files(provisions.clusters)
+    contents |= kube_settings.files(provisions.clusters, spec)
     plain = [filesystem.File(PurePosixPath(path), content) for path, content in contents.items()]
     return [*plain, *trust_stores.files(bundle, spec.mounts, for_image=bool(spec.image))]
 

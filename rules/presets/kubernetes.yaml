@@ -32,14 +32,15 @@ rules:
       && kubernetes.resource in ["selfsubjectaccessreviews", "selfsubjectrulesreviews", "selfsubjectreviews"]
     budget: {bytes: 10M/h}
     credential: ${credential}
-  # Subresources are listed, since an extension's may open a console on a GET. Only * matches no namespace.
+  # Subresources are listed, since an extension's may open a console on a GET.
+  # A line break stands for no namespace or no name, since only * matches that. An empty label would match "".
   - name: read
     hosts: ${server}
     methods: GET
     when: >-
       kubernetes.verb in ["get", "list", "watch"] && kubernetes.subresource in ["", "log", "scale", "status"]
       && kubernetes.resource != "secrets" && kubernetes.resource != ""
-      && kubernetes.namespace.matches("^" + ${namespaces.regex} + "$")
+      && (kubernetes.namespace == "" ? "\n" : kubernetes.namespace).matches("^" + ${namespaces.regex} + "$")
     credential: ${credential}
   # Some libraries watch, and follow logs, over a WebSocket.
   - name: follow
@@ -50,7 +51,7 @@ rules:
       kubernetes.resource != "secrets"
       && (kubernetes.verb == "watch" && kubernetes.subresource == ""
         || kubernetes.verb == "get" && kubernetes.resource == "pods" && kubernetes.subresource == "log")
-      && kubernetes.namespace.matches("^" + ${namespaces.regex} + "$")
+      && (kubernetes.namespace == "" ? "\n" : kubernetes.namespace).matches("^" + ${namespaces.regex} + "$")
     budget: {bytes: 10M/h}
     credential: ${credential}
   - name: read-cluster
@@ -67,8 +68,8 @@ rules:
     methods: GET
     when: >-
       kubernetes.verb in ["get", "list", "watch"] && kubernetes.resource == "secrets" && kubernetes.subresource == ""
-      && kubernetes.namespace.matches("^" + ${namespaces.regex} + "$")
-      && kubernetes.name.matches("^" + ${secrets.regex} + "$")
+      && (kubernetes.namespace == "" ? "\n" : kubernetes.namespace).matches("^" + ${namespaces.regex} + "$")
+      && (kubernetes.name == "" ? "\n" : kubernetes.name).matches("^" + ${secrets.regex} + "$")
     credential: ${credential}
   # A namespace's own labels say what its pods may do, so it is not among its resources.
   - name: write
@@ -125,7 +126,7 @@ rules:
     methods: GET
     when: >-
       kubernetes.group == "" && kubernetes.resource == "secrets" && kubernetes.subresource == ""
-      && kubernetes.namespace.matches("^" + ${namespaces.regex} + "$")
+      && (kubernetes.namespace == "" ? "\n" : kubernetes.namespace).matches("^" + ${namespaces.regex} + "$")
       && (kubernetes.verb == "get" && kubernetes.name.startsWith("sh.helm.release.v1.")
         || kubernetes.verb == "list" && "labelSelector" in request.query && request.query["labelSelector"].all(selector,
           selector.matches(r"^(\w+(=[\w.-]+| in \([\w,-]+\)),)*owner=helm(,\w+(=[\w.-]+| in \([\w,-]+\)))*$")))

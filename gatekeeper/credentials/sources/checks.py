@@ -32,7 +32,11 @@ def ca_file_problem(name: str) -> str | None:
 def source_problem(config: schema.Config, key: schema.SourceKey, source: schema.Source) -> str | None:
     """What can be told without running a command or calling a service."""
     try:
-        if source.kind == "exec":
+        if key[0] == "credentials" and (context := config.credentials[str(key[1])].kubeconfig):
+            from gatekeeper.credentials.sources import kube_login  # slow to import
+
+            kube_login.check(context)
+        elif source.kind == "exec":
             Command(source.text).program()
         elif source.kind != "vault":
             secret = files.read_from(files.open_source(source.text))
@@ -42,12 +46,26 @@ def source_problem(config: schema.Config, key: schema.SourceKey, source: schema.
     return None
 
 
+def _chain(source: str) -> bytes:
+    try:
+        return files.read_from(files.open_source(source))
+    except files.SecretUnavailable as error:
+        raise files.SecretUnavailable(f"needs its `certificate`, which {error}") from None
+
+
 def check_form(config: schema.Config, key: schema.SourceKey, secret: bytes) -> None:
     """Raise SecretUnavailable unless a secret has the form that its key needs."""
     mistakes.check(key, secret, config.credentials[str(key[1])] if key[0] == "credentials" else None)
     match key:
         case ("credentials", str(name), "from") if config.credentials[name].grant == "google_service_account":
             service_accounts.read_key_file(secret)
+        case ("credentials", _, "ca"):
+            forms.roots(secret)
+        case ("credentials", str(name), "from") if config.credentials[name].type == "client_certificate":
+            if (chain := config.credentials[name].certificate) is None:
+                forms.server_context(secret)
+            elif not chain.startswith(("exec:", "vault:")):
+                forms.server_context(_chain(chain) + b"\n" + secret)
         case ("daemon", "ca", _):
             forms.authority(secret)
         case ("secret",):

@@ -47,8 +47,6 @@ def check(source: KubeContext) -> None:
     try:
         context = _context(source)
         user, cluster = context.user, context.cluster
-        for data in (user.client_certificate_data, user.client_key_data, cluster.certificate_authority_data):
-            kubeconfig.content(data, None)
         for path in (*context.secret_files, user.client_certificate, cluster.certificate_authority):
             if path and not os.path.isfile(path):  # noqa: PTH113 - Path's raises for a closed folder
                 raise BadKubeconfig(f"the context '{context.name}' names a file that is missing: {path}")

@@ -259,4 +259,4 @@ def _is_token_secret(body: Body) -> bool:
     if check_plain(body.request).partition(";")[0].strip() == _PROTOBUF:
         return _TOKEN_SECRET.encode() in data  # protobuf has no other way to write a string
     document = strict_json.parse(strict_json.text_of(body.request, data))
-    return isinstance(document, dict) and document.get("type") == _TOKEN_SECRET
+    return isinstance(document, dict) and (document.get("type") == _TOKEN_SECRET or "<<" in document)  # YAML's merge

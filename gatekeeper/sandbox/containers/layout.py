@@ -37,7 +37,7 @@ def of(spec: Spec, more: Iterable[Mount], provisions: Provisions) -> Layout:
         links[WORKSPACE] = spec.directory
     etc, certificates = environment.etc_files(spec.account), trust.decoded(bundle)
     files = {name: etc[name].encode() for name in _REPLACED} | git_settings.files(provisions.git_hosts, spec)
-    files |= kube_settings.files(provisions.clusters)
+    files |= kube_settings.files(provisions.clusters, spec)
     placed = {PurePosixPath(name): data for name, data in (files | {environment.TRUST_BUNDLE: bundle}).items()}
     placed |= {file.target: file.content for file in trust_stores.for_chromium(certificates)}
     return Layout(

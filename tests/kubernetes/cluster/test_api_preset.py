@@ -73,6 +73,13 @@ def test_by_default_it_reads_one_namespace_but_not_its_secrets(run, api, gatekee
         *("get pod web --as=admin", "create token robot"),
     ):
         is_refused(box, api, f"kubectl {command}")
+    works(box, "kubectl config set-context --current --namespace=prod")
+    is_refused(box, api, "kubectl get pods", "(list pods in prod)")
+
+
+def test_a_kept_home_gets_no_kubeconfig(run, tmp_path):
+    assert works(run("", f"--home={tmp_path}/home"), "kubectl get pods -o name") == "pod/web\n"
+    assert not (tmp_path / "home/.kube/config").exists()
 
 
 def test_a_watch_streams_with_a_token(run, api):
