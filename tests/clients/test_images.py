@@ -17,6 +17,7 @@ from tests.clients.bench import CHECKOUT
 from tests.clients.engines import LIMITS, PIPES, copy_program, program
 from tests.clients.images import IMAGE, build_tools, each_way, packed, root_or_not
 from tests.clients.test_agents import AGENTS, GREET, screen  # noqa: F401
+from tests.lab.client_certificates import kubeconfig
 from tests.lab.daemon import COMMAND, TOKEN
 from tests.lab.users import USER
 from tests.lab.waiting import eventually
@@ -86,6 +87,16 @@ def test_with_no_command_it_runs_the_images_own(daemon, host, monkeypatch):
     start = daemon.records(kind="start")[0]
     assert (start["command"], start["image"]) == (["cat", "note"], IMAGE)
     assert start["image_id"] == host.podman("image", "inspect", "--format={{.Id}}", IMAGE).stdout.strip()
+
+
+@each_way
+def test_it_gets_a_kubeconfig_of_its_own_without_the_secret(host, world):
+    path = kubeconfig(host.caller.project / "config", "https://api.forge.test", world.authority.pem, {"token": TOKEN})
+    host.caller.write({"config": path.read_text()})
+    script = "curl -sS https://api.forge.test/version; echo >>$KUBECONFIG && cat $KUBECONFIG"
+    done = run(host, script, "-c", host.gatekeeper.config("rules: []"), f"--preset=kubernetes:kubeconfig={path}")
+    assert ('"current-context": "lab"' in done.stdout, TOKEN in done.stdout) == (True, False), done.stderr
+    assert [seen.headers["Authorization"] for seen in world.forge.requests] == [f"Bearer {TOKEN}"]
 
 
 @each_way

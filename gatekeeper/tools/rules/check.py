@@ -133,7 +133,7 @@ class _RuleChecker:
             return
         yield from _observing(rule)
         if rule.action == "deny":
-            if rule.looks_at_request and any(map(pattern_network, rule.spec.hosts)):
+            if rule.looks_at_request and not rule.spec.cluster and any(map(pattern_network, rule.spec.hosts)):
                 cause = "behind a name, a deny on an address refuses every request, whatever it says about requests"
                 yield "no-effect", "hosts", cause
             if rule.reads_login and not any(any(self._databases.meeting(rule, reach)) for reach in reaches(rule)):
