@@ -25,6 +25,11 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations: {summary: "Pods run unguarded on {{ $labels.instance }}; `gatekeeper status` there names them."}
+      - alert: GatekeeperDiskLow
+        expr: gatekeeper_disk_low == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: "The disk for the records on {{ $labels.instance }} is nearly full."}
       - alert: GatekeeperPodsWaiting
         expr: gatekeeper_pods_waiting > 0
         for: 5m

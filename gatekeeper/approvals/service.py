@@ -130,6 +130,7 @@ class ApprovalService:
 
         `unseen` says why the chat message that it came from is not enough to approve from.
         """
+        await self._writer.until_free()
         async with self.store.transaction(durable=True):
             if (approval := await self.store.get(decision.approval)) is None:
                 raise GatekeeperError(f"there is no approval {decision.approval} on this host")

@@ -6,6 +6,8 @@ key of its own, derived from the one on disk, so none can remake a line of anoth
 
 import hashlib
 import re
+from binascii import hexlify
+from collections.abc import Callable
 from typing import NamedTuple
 
 FIRST = b"0" * 32  # what the first line follows
@@ -50,10 +52,10 @@ class Signer:
     """Computes the MACs of one writer."""
 
     def __init__(self, key: bytes) -> None:
-        self._keyed = hashlib.blake2b(key=key, digest_size=len(FIRST) // 2)
+        self.keyed = hashlib.blake2b(key=key, digest_size=len(FIRST) // 2)
 
     def mac(self, previous: bytes, text: bytes) -> bytes:
-        state = self._keyed.copy()
+        state = self.keyed.copy()
         state.update(previous + text)
         return state.hexdigest().encode()
 
@@ -76,6 +78,7 @@ class Authenticator:
     def __init__(self, key: bytes) -> None:
         self._key = key
         self._signers: dict[str, Signer] = {}
+        self._states: dict[bytes, tuple[Callable[[], hashlib.blake2b], int]] = {}  # with the line before its first
 
     def writer_of(self, previous: bytes, line: bytes, link: Link) -> str | None:
         """Who wrote a line after the MAC `previous`. None if nobody did."""
@@ -85,6 +88,26 @@ class Authenticator:
         if (signer := self._signers.get(writer := match[1].decode())) is None:
             signer = self._signers[writer] = Signer(writer_key(self._key, writer))
         return writer if signer.mac(previous, line[:-_MAC_FIELD]) == link.mac else None
+
+    def follow(self, last: Link, lines: list[bytes]) -> Link:
+        """The link of the last of the leading lines that follow `last` in turn. It is the same check, made quickly.
+
+        The lines lack their line breaks, and have no `mishaps`.
+        """
+        seq, previous, states, writer_in_line = last.seq, last.mac, self._states, _WRITER.match
+        for line in lines:
+            if (match := writer_in_line(line)) is None:
+                break
+            if (known := states.get(match[1])) is None:
+                key = writer_key(self._key, match[1].decode())
+                known = states[match[1]] = Signer(key).keyed.copy, int(match[2], 16)
+            state = known[0]()
+            state.update(previous + line[: 1 - _MAC_FIELD])
+            mac = hexlify(state.digest())
+            if seq < known[1] or not line.endswith(b',"seq":%d,"mac":"%b"}' % (seq + 1, mac)):
+                break
+            seq, previous = seq + 1, mac
+        return Link(seq, previous) if seq != last.seq else last
 
 
 def follows(key: bytes, previous: bytes, line: bytes, link: Link) -> bool:

@@ -1,17 +1,24 @@
 """`log verify`: following the chain through every file, and naming the first line that is out of place."""
 
 import fcntl
-import json
-import os
-from collections.abc import Iterator, Sequence
+import io
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
-from gatekeeper.audit import chain, head
+import msgspec
+
+from gatekeeper.audit import archive, chain, head
+from gatekeeper.audit.archive import DamagedArchive, Index, RecordFile
 from gatekeeper.config.state_dir import StateDir
 
 _ATTEMPTS = 10
+# A line with one of these needs more than its number and its MAC checked.
+_NOTABLE = (b'"severity":', b'"mishaps":', b'"kind":"gap"')
+_PRUNE = b'"kind":"prune"'
 
 
 class Line(NamedTuple):
@@ -32,11 +39,12 @@ class Broken(Exception):
 
 
 class Checked(NamedTuple):
-    """The range of records that was found intact, and how many torn lines it has."""
+    """The range of records that was found intact, how many torn lines it has, and how many records are missing."""
 
     first: int
     last: chain.Link
     torn: int
+    missing: int
 
 
 def check(state: StateDir, key: bytes, expected: Sequence[chain.Link]) -> Checked:
@@ -50,32 +58,31 @@ def check(state: StateDir, key: bytes, expected: Sequence[chain.Link]) -> Checke
 
 
 def _check(state: StateDir, key: bytes, expected: Sequence[chain.Link]) -> Checked:
-    with ExitStack() as stack:
-        audit, violations, end = _snapshot(state, stack)
-        walk = _Walk(key, _lines(violations), Line(state.violations, 0, b""))
-        place, lines = Line(state.audit, 0, b""), _lines(audit)
-        for place in lines:
-            if link := walk.take(place, lines):
-                for noted in expected:
-                    if noted.seq == link.seq and noted.mac != link.mac:
-                        raise Broken(place, "altered", f"this is not the record {noted.seq} that was expected")
-        after = place._replace(number=place.number + 1)
-        walk.excuse(end.mishaps if end else chain.UNCOPIED | (0 if place.text.endswith(b"\n") else chain.TORN))
-        for noted in (*expected, *([end] if end else ())):
-            if noted.seq > walk.last.seq:
-                raise Broken(after, "cut", f"the records end at {walk.last.seq}, but there was a record {noted.seq}")
-        walk.finish()
-        return Checked(walk.first, walk.last, walk.torn)
+    audit, violations, end, uncounted = _snapshot(state)
+    walk = _Walk(key, expected, _lines(_blocks(violations)), Line(state.violations, 0, b""))
+    place, blocks = Line(state.audit, 0, b""), _blocks(audit)
+    for block in blocks:
+        place = walk.take_block(block, blocks)
+    after = place._replace(number=place.number + 1)
+    walk.excuse(end.mishaps if end else chain.UNCOPIED | (0 if place.text.endswith(b"\n") else chain.TORN))
+    for noted in (*expected, *([end] if end else ())):
+        if noted.seq > walk.last.seq:
+            raise Broken(after, "cut", f"the records end at {walk.last.seq}, but there was a record {noted.seq}")
+    walk.finish()
+    return Checked(walk.first, walk.last, walk.torn, walk.missing + uncounted)
 
 
 class _Walk:
     """One pass along the chain, which also matches each violation with its copy in the file of violations."""
 
-    def __init__(self, key: bytes, copies: Iterator[Line], last_copy: Line) -> None:
+    def __init__(self, key: bytes, expected: Sequence[chain.Link], copies: Iterator[Line], last_copy: Line) -> None:
         self.first = 1
         self.last = chain.Link(0, chain.FIRST)
         self.torn = 0
+        self.missing = 0
         self._key = key
+        self._expected = expected
+        self._authenticator = chain.Authenticator(key)
         self._damaged: list[Line] = []
         self._opening: tuple[Line, chain.Link] | None = None  # a first line, until a `prune` says what came before it
         self._copies = copies
@@ -83,11 +90,38 @@ class _Walk:
         self._copy = next(copies, None)
         self._uncopied: Line | None = None
 
-    def take(self, line: Line, rest: Iterator[Line]) -> chain.Link | None:
+    def take_block(self, block: Line, later: Iterator[Line]) -> Line:
+        """Takes many lines, of which `block` has the first's number. Gives the last."""
+        path, number, text = block
+        start, notable = 0, (*_NOTABLE, _PRUNE) if self._opening or not self.last.seq else _NOTABLE
+        for stop, _ in [*archive.lines_with(text, notable), (len(text), 0)]:
+            lines = text[start:stop].split(b"\n")[:-1]
+            taken = self._take_ordinary(lines)
+            number += taken
+            start = (
+                stop
+                if taken == len(lines) and text.endswith(b"\n", 0, stop)
+                else start + sum(map(len, lines[:taken])) + taken
+            )
+            while start <= stop and start < len(text):  # whatever was not ordinary, and the notable line
+                end = text.find(b"\n", start) + 1 or len(text)
+                self.take(Line(path, number, text[start:end]), _lines_after(block, end, later))
+                start, number = end, number + 1
+        return Line(path, number - 1, text[text.rfind(b"\n", 0, -1) + 1 :])
+
+    def _take_ordinary(self, lines: list[bytes]) -> int:
+        """Takes as many as simply follow, and says how many. `take` names what is wrong with the next."""
+        before = self.last
+        is_noted = any(before.seq < noted.seq <= before.seq + len(lines) for noted in self._expected)
+        if not (is_noted or self._damaged or self._uncopied):
+            self.last = self._authenticator.follow(before, lines)
+        return self.last.seq - before.seq
+
+    def take(self, line: Line, rest: Iterator[Line]) -> None:
         link = chain.link_of(line.text)
         if link is None:
             self._damaged.append(line)
-            return None
+            return
         self.excuse(link.mishaps)
         if self.last.seq == 0 and link.seq > 1:
             self.first, self._opening = link.seq, (line, link)
@@ -100,7 +134,7 @@ class _Walk:
                 raise Broken(line, "altered", "its number was changed")
             is_later = any((found := chain.link_of(other.text)) and found.seq == self.last.seq + 1 for other in rest)
             raise Broken(line, "reordered" if is_later else "removed", f"record {self.last.seq + 1} belongs here")
-        elif not chain.follows(self._key, self.last.mac, line.text, link):
+        elif self._authenticator.writer_of(self.last.mac, line.text, link) is None:
             raise Broken(
                 line, "altered", f"record {link.seq} does not match its MAC" + (" or this key" if link.seq == 1 else "")
             )
@@ -109,7 +143,10 @@ class _Walk:
             self._try_opening(line)
         if b'"severity":' in line.text and "severity" in _fields(line):
             self._match_copy(line)
-        return link
+        if b'"kind":"gap"' in line.text:
+            self.missing += missing_in(_fields(line))
+        if any(noted.seq == link.seq and noted.mac != link.mac for noted in self._expected):
+            raise Broken(line, "altered", f"this is not the record {link.seq} that was expected")
 
     def finish(self) -> None:
         if self._opening is not None:
@@ -138,7 +175,7 @@ class _Walk:
         self._uncopied = None
 
     def _try_opening(self, line: Line) -> None:
-        if self._opening is None or b'"kind":"prune"' not in line.text:
+        if self._opening is None or _PRUNE not in line.text:
             return
         (first, link), (seq, _, mac) = self._opening, str(_fields(line).get("through")).partition(":")
         if seq == str(link.seq - 1):
@@ -161,38 +198,65 @@ def _renumbered(text: bytes, link: chain.Link, seq: int) -> bytes:
     return b'%b"seq":%d%b' % (before, seq, after)
 
 
-def _fields(line: Line) -> dict[str, object]:
+def missing_in(record: dict[str, Any]) -> int:
+    """How many records a `gap` stands for. It is 0 for any other."""
+    return count if record.get("kind") == "gap" and isinstance(count := record.get("count"), int) else 0
+
+
+def _fields(line: Line) -> dict[str, Any]:
     with suppress(ValueError, RecursionError):
-        return dict(json.loads(line.text))
+        return msgspec.json.decode(line.text, type=dict[str, Any])
     return {}
 
 
-type _Open = list[tuple[Path, BinaryIO | None, int]]
+type _Files = list[tuple[Path | RecordFile, int]]
 
 
-def _snapshot(state: StateDir, stack: ExitStack) -> tuple[_Open, _Open, chain.Link | None]:
-    """The files and their lengths at one moment, though daemons go on writing."""
+def _snapshot(state: StateDir) -> tuple[_Files, _Files, chain.Link | None, int]:
+    """The files and their lengths at one moment, though daemons go on writing.
+
+    It also gives the chain's end, and the number of missing records that no `gap` has counted yet.
+    """
     with ExitStack() as locked:
-        found = None
+        data = b""
         with suppress(FileNotFoundError):
             file = locked.enter_context(state.records_head.open("rb"))
-            fcntl.flock(file, fcntl.LOCK_SH)
-            found = head.state_in(file.read())
-        both: list[_Open] = []
+            head.lock(file.fileno(), fcntl.LOCK_SH, time.monotonic())
+            data = file.read()
+        both: list[_Files] = []
         for current in (state.audit, state.violations):
-            both.append([(path, None, -1) for path in state.archives_of(current)])
+            both.append([(path, sys.maxsize) for path in state.archives_of(current)])
             with suppress(FileNotFoundError):
-                opened = stack.enter_context(current.open("rb"))
-                both[-1].append((current, opened, os.fstat(opened.fileno()).st_size))
-    if found is not None and found.next_size:
-        found = found.settled(both[0][-1][2] if both[0] else 0)
-    return both[0], both[1], found and chain.Link(found.seq, found.mac, found.mishaps)
+                both[-1].append((opened := RecordFile.open(current), opened.size()))
+    if (found := head.state_in(data)) is None:
+        return both[0], both[1], None, 0
+    if found.next_size:
+        found = found.settled(both[0][-1][1] if both[0] and both[0][-1][1] != sys.maxsize else 0)
+    return both[0], both[1], chain.Link(found.seq, found.mac, found.mishaps), head.missing_in(data)
 
 
-def _lines(files: _Open) -> Iterator[Line]:
-    for path, opened, left in files:
-        with opened or path.open("rb") as file:
-            number = 0
-            while left and (text := file.readline(left)):
-                number, left = number + 1, left - len(text) if left > 0 else left
-                yield Line(path, number, text)
+def _blocks(files: _Files) -> Iterator[Line]:
+    """Many lines at a time, with the first's number. An index is checked too, since `log` passes over what it says."""
+    for each, size in files:
+        path, number, made = each if isinstance(each, Path) else each.path, 1, Index()
+        try:
+            file = RecordFile.open(each) if isinstance(each, Path) else each
+            for _, text in file.blocks(0, size):
+                yield Line(file.path, number, text)
+                number += text.count(b"\n")
+                if file.index is not None:
+                    made.add(text, file.index.blocks[len(made.blocks)].packed)
+        except DamagedArchive as error:
+            raise Broken(Line(path, number, b""), "altered", str(error).removeprefix(f"{path}: ")) from None
+        if file.index not in (None, made):
+            raise Broken(Line(file.path, 1, b""), "altered", "its index does not match its records")
+
+
+def _lines(blocks: Iterable[Line]) -> Iterator[Line]:
+    for path, first, text in blocks:
+        yield from (Line(path, number, line) for number, line in enumerate(io.BytesIO(text), first))
+
+
+def _lines_after(block: Line, offset: int, later: Iterator[Line]) -> Iterator[Line]:
+    yield from _lines([block._replace(text=block.text[offset:])])
+    yield from _lines(later)

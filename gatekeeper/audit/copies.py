@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gatekeeper.audit import chain, ocsf
+from gatekeeper.audit import archive, chain, ocsf
 from gatekeeper.audit.checking import Broken, Line
 from gatekeeper.audit.writer import encoded
 from gatekeeper.core.errors import GatekeeperError
@@ -39,7 +39,7 @@ def as_text(file: io.BufferedReader) -> io.TextIOWrapper:
 
 def read_copy(path: Path, file: io.BufferedReader) -> Iterator[Copied]:
     """The records in a file, in its order. Raises Broken for a line that holds anything else."""
-    if file.peek(8).startswith(_PACKED):
+    if (file := archive.plain(path, file)).peek(8).startswith(_PACKED):
         raise GatekeeperError(f"{path} is compressed. Unpack it, or pipe it in and give `-` as its name.")
     for number, whole in enumerate(as_text(file), start=1):
         if not (text := whole.lstrip("\ufeff").strip()):  # joined files have a mark each

@@ -16,8 +16,10 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
+from cachetools import FIFOCache
 
-from gatekeeper.config.state_dir import StateDir, create_once, replace_whole
+from gatekeeper.audit.archive import RecordFile
+from gatekeeper.config.state_dir import StateDir, create_once, last_seq_of, replace_whole
 from gatekeeper.core import limits
 from gatekeeper.core.errors import GatekeeperError
 from gatekeeper.ipc.messages.export import ORIGINS_BYTES, Cursor, Unsent
@@ -37,14 +39,10 @@ class _Stored(msgspec.Struct):
     cursor: msgspec.Raw = msgspec.Raw()
 
 
-def check_of(descriptor: int, offset: int) -> str:
+def check_of(file: RecordFile, offset: int) -> str:
     """The `check` of a cursor at this offset."""
     length = min(offset, _CHECKED_BYTES)
-    return hashlib.sha256(os.pread(descriptor, length, offset - length)).hexdigest()[:32]
-
-
-def last_seq_of(archive: Path) -> int:
-    return int(archive.stem.rpartition("-")[2])
+    return hashlib.sha256(file.read(length, offset - length)).hexdigest()[:32]
 
 
 def first_unsent(state: StateDir) -> float:
@@ -81,6 +79,7 @@ class Cursors:
     def __init__(self, state: StateDir) -> None:
         self._state = state
         self._open: dict[str, Descriptor] = {}
+        self._sizes = FIFOCache[Path, int](4096)  # of archives, when plain
 
     def keep(self, identities: Collection[str]) -> None:
         """Mark these cursors as in use. Those that this daemon had before no longer hold any file back."""
@@ -117,18 +116,23 @@ class Cursors:
         cursor = _in_this_chain(cursor, archives := self._state.archives_of(self._state.audit))
         later = [path for path in archives if last_seq_of(path) >= cursor.file]
         while True:
-            file = Descriptor(os.open(later[0], os.O_RDONLY)) if later else current
-            if cursor.offset and cursor.check != check_of(file.fileno(), cursor.offset):
+            file = RecordFile.open(later[0]) if later else RecordFile(current)
+            if cursor.offset and cursor.check != check_of(file, cursor.offset):
                 cursor = Cursor(cursor.file)  # a power cut took its end, or it was replaced
-            left = os.fstat(file.fileno()).st_size - cursor.offset
+            left = file.size() - cursor.offset
             if not later:
-                return Unsent(file, cursor, backlog=left)
+                return Unsent(current, cursor, backlog=left)
             if left > 0:
-                rest = sum(path.stat().st_size for path in later[1:]) + os.fstat(current.fileno()).st_size
-                return Unsent(file, cursor, is_archive=True, backlog=left + rest)
+                rest = sum(map(self._size_of, later[1:])) + current.size()
+                return Unsent(file.descriptor, cursor, is_archive=True, backlog=left + rest)
             cursor = Cursor(last_seq_of(later.pop(0)) + 1)
             if not later:  # `current` may be the archive that has just been passed
                 return self._find(cursor)
+
+    def _size_of(self, archive: Path) -> int:
+        if (size := self._sizes.get(archive)) is None:
+            size = self._sizes[archive] = RecordFile.open(archive).size()
+        return size
 
     def _file(self, identity: str) -> Descriptor:
         if identity not in self._open or not os.fstat(self._open[identity].fileno()).st_nlink:

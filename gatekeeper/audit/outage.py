@@ -10,7 +10,7 @@ import msgspec
 
 from gatekeeper.audit import chain
 from gatekeeper.audit.reader import whole_lines
-from gatekeeper.audit.writer import RecordWriter
+from gatekeeper.audit.writer import RecordWriter, failure_of
 from gatekeeper.core.errors import GatekeeperError
 from gatekeeper.core.tasks import RETRY_SECONDS, Job, Tasks
 from gatekeeper.ipc.messages.supervisor import OpenedRecords, WriterHandle
@@ -53,17 +53,31 @@ class ReportingWriter(RecordWriter):
             super().append(record)
             return
         self._postponed.append(record)
+        if self._head.is_free():
+            self._write_postponed(record)
+        else:
+            self._tasks.start(self._write_when_free(record))
+
+    async def _write_when_free(self, record: dict[str, Any]) -> None:
+        await self.until_free()
+        self._write_postponed(record)
+
+    def _write_postponed(self, record: dict[str, Any]) -> None:
         if failure := self.catch_up():
             self._begin_outage(failure)
             if "severity" in record:
                 self._report(msgspec.json.encode(record))
 
+    def lost(self, count: int, cause: str) -> None:
+        """Count records for the next `gap`."""
+        self._gap = self._gap or {"since": self.now(), "note": cause}
+        self.count_missing(count)
+
     def flush(self) -> str | None:
         lines = self.queued
         if failure := super().flush():
             lost = [line for line in lines if not line.written]
-            self._gap = self._gap or {"kind": "gap", "count": 0, "since": self.now(), "note": failure}
-            self._gap["count"] += len(lost)
+            self.lost(len(lost), failure)
             self._begin_outage(failure)
             for line in lost:
                 if line.is_violation:
@@ -77,10 +91,12 @@ class ReportingWriter(RecordWriter):
             if failure := self._write_again(self._postponed[0]):
                 return failure
             self._postponed.popleft()
-        if self._gap is not None:
-            if failure := self._write_again(self.new_record() | {"node": self.node, **self._gap}):
-                return failure
-            self._gap = None
+        if self.has_missing():
+            try:
+                self.write_gap(self._gap or {"since": None, "note": "another process could not write them"})
+            except (OSError, GatekeeperError) as error:
+                return failure_of(error)
+        self._gap = None
         return None
 
     def _write_again(self, record: dict[str, Any]) -> str | None:
@@ -111,9 +127,11 @@ class ReportingWriter(RecordWriter):
             self._failed(failure)
 
     async def _recover(self) -> None:
-        await asyncio.sleep(RETRY_SECONDS)
-        while failure := self.catch_up():
-            self._failed(failure)
+        while True:
             await asyncio.sleep(RETRY_SECONDS)
+            await self.until_free()
+            if not (failure := self.catch_up()):
+                break
+            self._failed(failure)
         self._is_recovering = False
         self._job.succeeded()

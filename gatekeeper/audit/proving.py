@@ -14,7 +14,7 @@ from typing import NamedTuple
 import msgspec
 
 from gatekeeper.audit import chain, checkpoint
-from gatekeeper.audit.checking import Broken, Line
+from gatekeeper.audit.checking import Broken, Line, missing_in
 from gatekeeper.audit.checkpoint import Checkpoint
 from gatekeeper.audit.copies import Copied
 
@@ -58,6 +58,7 @@ class Proof(NamedTuple):
     torn: int  # lines that look cut short. Nobody has signed their text.
     first_torn: Line | None
     is_wrapped: bool
+    missing: int  # records that could not be written, as the copy's gaps count them
 
     @property
     def has_proven(self) -> bool:
@@ -101,6 +102,7 @@ def prove(
     """Checks a copy against public keys. `expected` are records that it must prove. Raises Broken."""
     entries: list[_Entry] = []
     torn: list[Line] = []
+    gaps: dict[tuple[object, ...], int] = {}
     missing, is_wrapped, place = {link[:2]: link for link in expected}, False, Line(Path(), 0, b"")
     for place, record, wrapped in copy:
         if record is None or (link := chain.link_of(place.text)) is None:
@@ -108,6 +110,8 @@ def prove(
             continue
         entries.append(_entry(place, record, link, missing.get(link[:2])))
         is_wrapped |= wrapped
+        if count := missing_in(record):
+            gaps[link[:2]] = count
     chains, strays = _sorted_into_chains(entries)
     proven = [_check(key, chains[key], any_order) for key in keys if key in chains]
     for result in proven:
@@ -129,6 +133,7 @@ def prove(
         len(torn),
         min(torn, default=None),
         is_wrapped,
+        sum(gaps.values()),
     )
 
 

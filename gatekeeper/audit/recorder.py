@@ -71,6 +71,22 @@ class Recorder:
 
     def event(self, kind: str, **fields: Any) -> None:
         """Record something other than a crossing. Raises RecordNotWritten."""
+        self._record_writer.append(self._event(kind, fields))
+
+    def event_soon(self, kind: str, **fields: Any) -> None:
+        """Record something that has happened, whether or not it can be written down."""
+        self._record_writer.queue(self._event(kind, fields), False)
+        self._write_queue()
+
+    async def until_free(self) -> None:
+        """Await this before `event`, which would otherwise wait for the lock in the event loop."""
+        await self._record_writer.until_free()
+
+    async def written(self) -> None:
+        """Waits for records that are held up because another process has the lock."""
+        await self._record_writer.flushed()
+
+    def _event(self, kind: str, fields: dict[str, Any]) -> dict[str, Any]:
         record_writer, sandbox = self._record_writer, self.sandbox
         who = {"sandbox": sandbox.id, "user": sandbox.user, "principal": sandbox.principal, "labels": sandbox.labels}
         if sandbox.sudo_user:
@@ -79,39 +95,54 @@ class Recorder:
             who["pod"] = asdict(sandbox.pod)
         if sandbox.marks:
             who["marks"] = sandbox.marks
-        record_writer.append(
-            record_writer.new_record()
-            | {"node": record_writer.node, **who, "kind": kind, **fields, "policy": record_writer.policy}
-        )
-
-    def allowed_now(self, attempt: Attempt, verdict: Verdict) -> None:
-        """Record an `allow` before any of its bytes leaves. Raises RecordNotWritten."""
-        record = self._describe(attempt, verdict)
-        if verdict.waived is not None:
-            record = _would_be(record, verdict.waived)
-        self._record_writer.confirm(self._record_writer.queue(record, record.severity is not None))
-        attempt.record = record.id
-        self._record_writer.counts["crossings", attempt.kind, "allow"] += 1
-        if verdict.waived is not None and self._rate.take(1, time.monotonic()):
-            self._tell(record, verdict.waived.next)
+        return record_writer.new_record() | {
+            "node": record_writer.node,
+            **who,
+            "kind": kind,
+            **fields,
+            "policy": record_writer.policy,
+        }
 
     async def allowed(self, attempt: Attempt, verdict: Verdict) -> None:
-        """Like `allowed_now`, but under load the records of one turn of the loop are written together."""
-        if verdict.waived is not None or not current_batcher().busy:
-            self.allowed_now(attempt, verdict)
-            return
-        record = self._describe(attempt, verdict)
-        line = self._queue(record)
+        """Record an `allow` before any of its bytes leaves. Raises RecordNotWritten.
+
+        Under load, the records of one turn of the loop are written together.
+        """
+        record_writer, record = self._record_writer, self._describe(attempt, verdict)
+        if verdict.waived is not None:
+            record = _would_be(record, verdict.waived)
+        is_batched = verdict.waived is None and current_batcher().busy
+        line = self._queue(record) if is_batched else record_writer.queue(record, record.severity is not None)
         try:
-            await next_turn()
-            self._record_writer.confirm(line)
+            if is_batched:
+                await next_turn()
+            while not line.written and line.failure is None:
+                record_writer.flush_soon()
+                if not line.written:
+                    await record_writer.flushed()
+            record_writer.confirm(line)
         except asyncio.CancelledError:
             self._write_queue()
             raise
         finally:
-            if line.written:  # then even a crossing that was cancelled needs an outcome
-                attempt.record = record.id
-                self._record_writer.counts["crossings", attempt.kind, "allow"] += 1
+            if line.failure is None:  # then even a crossing that was cancelled needs an outcome
+                self._count_allowed(attempt, verdict, record)
+
+    def allowed_already(self, attempt: Attempt, verdict: Verdict) -> None:
+        """Record an `allow` that has nothing left to stop, if it can be written down."""
+        record = self._describe(attempt, verdict)
+        if verdict.waived is not None:
+            record = _would_be(record, verdict.waived)
+        line = self._record_writer.queue(record, record.severity is not None)
+        self._write_queue()
+        if line.failure is None:
+            self._count_allowed(attempt, verdict, record)
+
+    def _count_allowed(self, attempt: Attempt, verdict: Verdict, record: VerdictRecord) -> None:
+        attempt.record = record.id
+        self._record_writer.counts["crossings", attempt.kind, "allow"] += 1
+        if verdict.waived is not None and self._rate.take(1, time.monotonic()):
+            self._tell(record, verdict.waived.next)
 
     def observed(self, attempt: Attempt, refusal: Verdict, kind: str = "budget") -> None:
         """Record that a budget, or a package's age, would have stopped an allowed crossing, but for `mode: observe`."""
@@ -224,7 +255,7 @@ class Recorder:
         return self._record_writer.queue(record, False)
 
     def _write_queue(self) -> None:
-        if (failure := self._record_writer.flush()) and _complaints.take(1, time.monotonic()):
+        if (failure := self._record_writer.flush_soon()) and _complaints.take(1, time.monotonic()):
             _log.error("%s", failure)
 
     def _append_quietly(self, record: VerdictRecord) -> None:

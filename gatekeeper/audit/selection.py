@@ -1,12 +1,10 @@
 """Choosing records, and summing up those of one run. No I/O."""
 
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
-
-from cachetools import FIFOCache
 
 from gatekeeper.audit.downloads import Downloads
 from gatekeeper.audit.spending import Spending
@@ -46,19 +44,25 @@ class Filter:
     since: str = ""
     until: str | None = None
 
-    def select(self, records: Iterable[Record]) -> Iterator[Record]:
+    def select(self, batches: Iterable[list[Record]]) -> Iterator[list[Record]]:
         """The records that pass. A crossing's second line goes with its first, which waits for it under `statuses`."""
+        if self == Filter():
+            return iter(batches)
         hosts, paths = HostIndex[None](), Globs(self.paths, "path", loose=True)
         hosts.add(self.hosts, None)
-        chosen = FIFOCache[str, Record | None](_OPEN_CROSSINGS)  # with the first line, while that awaits a status
-        is_everything = self == Filter()
+        chosen = OrderedDict[str, Record | None]()  # with the first line, while that awaits a status
+        return (list(self._select(batch, chosen, hosts, paths)) for batch in batches)
+
+    def _select(
+        self, records: list[Record], chosen: OrderedDict[str, Record | None], hosts: HostIndex[None], paths: Globs
+    ) -> Iterator[Record]:
         for record in records:
-            if is_everything:
-                yield record
-            elif "bytes_sent" not in record:
+            if "bytes_sent" not in record:
                 if self._passes(record, hosts, paths):
                     if record.get("decision") == "allow":
                         chosen[str(record.get("id"))] = record if self.statuses else None
+                        if len(chosen) > _OPEN_CROSSINGS:
+                            chosen.popitem(last=False)
                     if not self.statuses:
                         yield record
             elif (crossing := str(record.get("id"))) in chosen:

@@ -5,23 +5,25 @@ It parses no record: it checks each line's MAC, so that it never signs an edited
 
 import asyncio
 import fcntl
+import io
 import os
 import secrets
 import time
-from collections.abc import Generator
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO, Literal
+from typing import Literal
 
 import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from gatekeeper.audit import chain, checkpoint
+from gatekeeper.audit.archive import BLOCK_BYTES, RecordFile
 from gatekeeper.audit.files import RecordFiles, last_link, read_key
-from gatekeeper.audit.reader import is_named
+from gatekeeper.audit.reader import open_all
 from gatekeeper.audit.writer import RecordWriter
-from gatekeeper.config.state_dir import StateDir, create_once
+from gatekeeper.config.state_dir import StateDir, create_once, last_seq_of
 from gatekeeper.core import limits
 from gatekeeper.core.errors import GatekeeperError
 from gatekeeper.core.tasks import Job
@@ -89,8 +91,10 @@ class Checkpoints:
             if time.monotonic() - signed_at < CHECKPOINT_SECONDS and writer.last_seq() - signed < CHECKPOINT_RECORDS:
                 continue
             try:
+                await writer.until_free()
                 while self.step():
                     await asyncio.sleep(0.001)
+                    await writer.until_free()
                 job.succeeded()
             except BlockingIOError:
                 job.failed(f"another process keeps {self._state.records_signed} locked")
@@ -111,7 +115,7 @@ class Checkpoints:
         """Whether deleting an archive now would leave a hole in what is signed. If so, the next step signs it."""
         with suppress(FileNotFoundError):
             signed = self._parsed(self._state.records_signed.read_bytes()).place.link
-            if archive.name <= self._state.archived(self._state.audit, signed.seq).name:
+            if last_seq_of(archive) <= signed.seq:
                 return False
         self._is_awaited = True
         return True
@@ -152,43 +156,35 @@ class Checkpoints:
         writer.append(checkpoint.signed(start, self._key, first, found.hashes, found.writers))
 
     def _next_range(self, cursor: _Cursor) -> _Range:
-        with ExitStack() as stack:
-            paths, start = self._find(cursor, stack)
-            found, left, authenticator = _Range(start), _STEP_BYTES, chain.Authenticator(self._records_key)
-            link, offset, mark = start.link, start.offset, start.mark
-            for line, end in stack.enter_context(closing(_lines(paths, start.offset))):
-                if (new := chain.link_of(line)) is not None:
-                    if new.seq == link.seq + 1 and (writer := authenticator.writer_of(link.mac, line, new)):
-                        found.hashes.append(checkpoint.line_hash(line[:-1]))
-                        found.writers.add(writer)
-                        found.has_news = found.has_news or checkpoint.MARK not in line
-                    elif found.hashes:
-                        break
-                    link = new  # if it is not authentic, it stays unsigned
-                offset, mark, left = end, line[-_MARK_BYTES:], left - len(line)
-                if left <= 0 or len(found.hashes) == CHECKPOINT_RECORDS:
+        paths, start = self._find(cursor)
+        found, left, authenticator = _Range(start), _STEP_BYTES, chain.Authenticator(self._records_key)
+        link, offset, mark = start.link, start.offset, start.mark
+        for line, end in _lines(paths, start.offset):
+            if (new := chain.link_of(line)) is not None:
+                if new.seq == link.seq + 1 and (writer := authenticator.writer_of(link.mac, line, new)):
+                    found.hashes.append(checkpoint.line_hash(line[:-1]))
+                    found.writers.add(writer)
+                    found.has_news = found.has_news or checkpoint.MARK not in line
+                elif found.hashes:
                     break
-            else:
-                found.is_last = True
+                link = new  # if it is not authentic, it stays unsigned
+            offset, mark, left = end, line[-_MARK_BYTES:], left - len(line)
+            if left <= 0 or len(found.hashes) == CHECKPOINT_RECORDS:
+                break
+        else:
+            found.is_last = True
         found.end = _Place(link, offset, mark)
         return found
 
-    def _find(self, cursor: _Cursor, stack: ExitStack) -> tuple[list[Path | BinaryIO], _Place]:
+    def _find(self, cursor: _Cursor) -> tuple[list[Path | RecordFile], _Place]:
         """The files from the cursor's on, and the place to start in the first."""
-        state, place = self._state, cursor.place
-        current: list[BinaryIO] = []
-        with suppress(FileNotFoundError):  # in the middle of a rotation
-            current.append(stack.enter_context(state.audit.open("rb")))
-        archives, oldest = state.archives_of(state.audit), state.archived(state.audit, place.link.seq)
-        if current and not is_named(current[0].fileno(), state.audit):  # it was rotated just now
-            archives, current = state.archives_of(state.audit), []
-        earlier = [path for path in archives if path.name < oldest.name]
-        files: list[Path | BinaryIO] = [*archives[len(earlier) :], *current]
+        place = cursor.place
+        current, archives = open_all(self._state, self._state.audit)
+        earlier = [path for path in archives if last_seq_of(path) < place.link.seq]
+        files: list[Path | RecordFile] = [*archives[len(earlier) :], *filter(None, [current])]
         for number, file in enumerate(files if place.mark else ()):
-            with ExitStack() as opened:
-                descriptor = (opened.enter_context(file.open("rb")) if isinstance(file, Path) else file).fileno()
-                if os.pread(descriptor, len(place.mark), place.offset - len(place.mark)) == place.mark:
-                    return files[number:], place
+            if _opened(file).read(len(place.mark), place.offset - len(place.mark)) == place.mark:
+                return files[number:], place
         # Its file was pruned, or lost its end in a power cut.
         for before in (earlier and last_link(earlier[-1])[0], place.link, cursor.seen):
             if before and files and _first_seq(files[0]) == before.seq + 1:
@@ -196,18 +192,20 @@ class Checkpoints:
         return files, _Place()
 
 
-def _first_seq(file: Path | BinaryIO) -> int | None:
-    with closing(_lines([file], 0)) as lines:
-        return next((link.seq for line, _ in lines if (link := chain.link_of(line))), None)
+def _opened(file: Path | RecordFile) -> RecordFile:
+    return RecordFile.open(file) if isinstance(file, Path) else file
 
 
-def _lines(files: list[Path | BinaryIO], offset: int) -> Generator[tuple[bytes, int]]:
+def _first_seq(file: Path | RecordFile) -> int | None:
+    return next((link.seq for line, _ in _lines([file], 0) if (link := chain.link_of(line))), None)
+
+
+def _lines(files: list[Path | RecordFile], start: int) -> Iterator[tuple[bytes, int]]:
     """Each line with the offset of its end in its file, but for one that is still being written."""
-    for each in files:
-        with ExitStack() as stack:
-            file = stack.enter_context(each.open("rb")) if isinstance(each, Path) else each
-            file.seek(offset)
-            while (line := file.readline(_STEP_BYTES)).endswith(b"\n") or len(line) == _STEP_BYTES:
-                offset += len(line)
-                yield line, offset
-        offset = 0
+    for file in files:
+        for offset, text in _opened(file).blocks(start):
+            if not text.endswith(b"\n") and len(text) < BLOCK_BYTES:
+                break
+            for line in io.BytesIO(text):
+                yield line, (offset := offset + len(line))
+        start = 0

@@ -5,17 +5,19 @@ with O_APPEND. A line that has been written outlives every process. The head is 
 each write, so whoever comes next can carry on the chain wherever a writer died.
 """
 
+import asyncio
 import os
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import count
 from typing import Any
 
 import msgspec
 
 from gatekeeper.audit import chain
-from gatekeeper.audit.head import Head, RecordNotWritten, State
+from gatekeeper.audit.head import Head, RecordNotWritten, State, missing_in
 from gatekeeper.core.errors import GatekeeperError
 from gatekeeper.ipc.messages.supervisor import OpenedRecords, WriterHandle
 
@@ -49,6 +51,8 @@ class RecordWriter:
         self._prefix = writer_handle.writer
         self._reopen = reopen
         self._files = reopen()
+        self._uncounted = 0  # missing records that the head has not been told of
+        self._flusher: asyncio.Task[None] | None = None
         self._serials = count(1)
         self._millisecond = self._second = 0
         self._now = self._second_text = ""
@@ -98,6 +102,31 @@ class RecordWriter:
         if not line.written:
             raise RecordNotWritten(line.failure or "gatekeeper cannot write its records")
 
+    async def until_free(self) -> None:
+        """Waits for the lock without holding up the event loop. Whatever is written next then need not wait."""
+        await self._head.until_free()
+
+    def flush_soon(self) -> str | None:
+        """Like `flush`, but while another process keeps the lock, the queue waits and the event loop goes on."""
+        if self._flusher is not None or not self.queued:
+            return None
+        if self._head.take_soon():
+            return self.flush()
+        self._flusher = asyncio.create_task(self._flush_when_free())
+        return None
+
+    async def flushed(self) -> None:
+        """Waits until what `flush_soon` left in the queue is written, or has failed."""
+        if self._flusher is not None:
+            await asyncio.shield(self._flusher)
+
+    async def _flush_when_free(self) -> None:
+        try:
+            await self.until_free()
+        finally:
+            self._flusher = None
+        self.flush()
+
     def flush(self) -> str | None:
         """Write the queue. Gives the reason if some of it was not written."""
         lines, self.queued = self.queued, []
@@ -109,14 +138,37 @@ class RecordWriter:
                         break
                 self._files = self._reopen()
         except (OSError, GatekeeperError) as error:
-            cause = f"gatekeeper cannot write its records: {getattr(error, 'strerror', error)}"
-            failure = str(error) if isinstance(error, RecordNotWritten) else cause
+            failure = failure_of(error)
             for line in lines:
                 if not line.written:
                     line.failure = failure
                     self.counts["record_failures",] += 1
             return failure
         return None
+
+    def count_missing(self, count: int) -> None:
+        """Count records as missing, in the head, which outlives this process and needs no room on the disk."""
+        self._uncounted += count
+        if self._uncounted and self._head.take_soon():
+            with suppress(RecordNotWritten), self._head as head:
+                head.set_missing(missing_in(head.bytes) + self._uncounted)
+                self._uncounted = 0
+
+    def has_missing(self) -> bool:
+        return bool(self._uncounted or missing_in(self._head.bytes))
+
+    def write_gap(self, fields: dict[str, Any]) -> None:
+        """Write one `gap` for all that any process has counted as missing. Raises OSError or GatekeeperError."""
+        files = self.files()
+        with self._head as head:
+            if (state := head.read()).generation != files.generation:
+                raise RecordNotWritten("gatekeeper cannot write its records: they are being rotated")
+            head.set_missing(missing := missing_in(head.bytes) + self._uncounted)
+            self._uncounted = 0
+            if missing:
+                record = self.new_record() | {"node": self.node, "kind": "gap", "count": missing, **fields}
+                self._write([Line(encoded(record)[:-1], False)], state)
+                head.set_missing(0)
 
     def _write(self, lines: list[Line], state: State) -> None:
         tell_head, sign, audit = self._head.write, self._signer.mac, self._files.audit.fileno()
@@ -140,6 +192,11 @@ class RecordWriter:
             line.written = True
             seq, previous, size, mishaps = seq + 1, mac, next_size, 0
         tell_head(seq, previous, generation, size, 0, previous, 0)
+
+
+def failure_of(error: Exception) -> str:
+    cause = f"gatekeeper cannot write its records: {getattr(error, 'strerror', error)}"
+    return str(error) if isinstance(error, RecordNotWritten) else cause
 
 
 def encoded(record: object) -> bytes:

@@ -64,6 +64,8 @@ def status(as_json: bool, state: StateDir) -> None:
             )
         if found.warning:
             click.echo(found.warning)
+        if found.disk_warning:
+            say(f"warning: {found.disk_warning}")
         if found.reload_problem:
             say(f"the last reload failed: {found.reload_problem}")
         for process in found.processes:

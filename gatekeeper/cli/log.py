@@ -6,19 +6,21 @@ import re
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import click
+import msgspec
 
 from gatekeeper.audit import chain, checking, checkpoint, copies, ocsf, proving
 from gatekeeper.audit.files import read_key
-from gatekeeper.audit.reader import read_all
+from gatekeeper.audit.reader import Wanted, batches, last_started
 from gatekeeper.audit.selection import SEVERITIES, Filter, Record, summary_of
 from gatekeeper.audit.signing import read_signing_key
 from gatekeeper.audit.spending import Spending
+from gatekeeper.audit.writer import encoded
 from gatekeeper.cli import options
 from gatekeeper.cli.options import checked, parse_labels, print_json, say, warn
 from gatekeeper.cli.proof_text import proof_fields, proof_lines
@@ -77,14 +79,22 @@ def log(violations: bool, follow: bool, form: str | None, as_json: bool, state: 
         if text := filters.pop(name):
             filters[name] = checked(f"--{name}", _moment, text)
     wanted = Filter(**filters)
+    path, narrowed = state.violations if violations else state.audit, Wanted(wanted.since, wanted.sandboxes)
     with suppress(KeyboardInterrupt):
-        for record in wanted.select(_records(state, state.violations if violations else state.audit, follow=follow)):
+        for records in wanted.select(_batches(state, path, narrowed, follow=follow)):
             if form == "ocsf":
-                print_json(ocsf.event_of(record))
+                lines = [_as_json(ocsf.event_of(record)) for record in records]
             elif as_json or form == "json":
-                print_json(record)
-            elif record.get("kind") != checkpoint.KIND:
-                say(describe(record))
+                lines = list(map(_as_json, records))
+            else:
+                lines = [printable(describe(record)) for record in records if record.get("kind") != checkpoint.KIND]
+            if lines:
+                click.echo("\n".join(lines), color=True)  # there are no escapes to strip
+
+
+def _as_json(record: Record) -> str:
+    """As `print_json` has it, and several times as fast."""
+    return msgspec.json.format(encoded(record), indent=0).decode()
 
 
 @log.command()
@@ -98,20 +108,33 @@ def summary(run: str, spending: bool, since: str | None, as_json: bool, state: S
     """Say what a run reached, with which credentials, on whose approval. By default, the latest run."""
     if spending:
         spent = Spending()
-        wanted = Filter(sandboxes=(run,), since="" if since is None else checked("--since", _moment, since))
-        for record in wanted.select(each for each in _records(state, state.audit) if each.get("kind") == "usage"):
-            spent.add(record)
+        moment = "" if since is None else checked("--since", _moment, since)
+        for batch in Filter((run,), since=moment).select(_batches(state, state.audit, Wanted(moment, (run,), "usage"))):
+            for record in batch:
+                if record.get("kind") == "usage":
+                    spent.add(record)
         rows = spent.rows()
         click.echo(json.dumps({"spent": rows}) if as_json else "\n".join(map(printable, spending_lines(rows))))
         return
     if since is not None:
         raise UsageError("--since is for --spending")
-    starts = (record.get("sandbox") for record in _records(state, state.audit) if run or record.get("kind") == "start")
-    found = [sandbox for sandbox in dict.fromkeys(filter(None, starts)) if str(sandbox).startswith(run)]
-    if not found or (run and len(found) > 1):
+    with _reading(state, state.audit):
+        start = run or last_started(state)
+    found: dict[str, None] = {}
+    made = summary_of(_of_first(state, start, found) if start else ())
+    if len(found) != 1:
         raise GatekeeperError(f"{counted(len(found), 'run')} in the records have an id that starts with '{run}'")
-    made = summary_of(record for record in _records(state, state.audit) if record.get("sandbox") == found[-1])
     click.echo(json.dumps(made) if as_json else "\n".join(map(printable, summary_lines(made))))
+
+
+def _of_first(state: StateDir, start: str, found: dict[str, None]) -> Iterator[Record]:
+    """The records of the first sandbox whose id starts so. `found` is given the ids of all such."""
+    for batch in _batches(state, state.audit, Wanted(sandboxes=(start,))):
+        for record in batch:
+            if isinstance(sandbox := record.get("sandbox"), str) and sandbox.startswith(start):
+                found[sandbox] = None
+                if len(found) == 1:
+                    yield record
 
 
 @log.command("key")
@@ -217,21 +240,29 @@ def _verify_state(state: StateDir, key: Path, expected: list[chain.Link], *, as_
         raise state.unusable(error) from None
     count = found.last.seq - found.first + 1
     if as_json:
-        print_json({"ok": True, "records": count, "first": found.first, "last": str(found.last), "torn": found.torn})
+        counts = {"torn": found.torn, "missing": found.missing}
+        print_json({"ok": True, "records": count, "first": found.first, "last": str(found.last), **counts})
     else:
         torn = f"; {counted(found.torn, 'line')} cut short by a full disk or a crash" if found.torn else ""
-        click.echo(f"intact: {counted(count, 'record')}, through {found.last}{torn}")
+        gaps = f"incomplete: {counted(found.missing, 'record')} could not be written. The rest is unchanged"
+        click.echo(f"{gaps if found.missing else 'intact'}: {counted(count, 'record')}, through {found.last}{torn}")
 
 
-def _records(state: StateDir, path: Path, *, follow: bool = False) -> Iterator[Record]:
+def _batches(state: StateDir, path: Path, wanted: Wanted, *, follow: bool = False) -> Iterator[list[Record]]:
     def damaged(file: Path, line: int) -> None:
         warn(f"{file}:{line}: this line is damaged")
 
+    with _reading(state, None if follow else path):
+        yield from batches(state, path, damaged, wanted, follow=follow)
+
+
+@contextmanager
+def _reading(state: StateDir, needed: Path | None) -> Iterator[None]:
     state.check_format()
     try:
-        if not follow and not path.exists() and not state.archives_of(path):
+        if needed and not needed.exists() and not state.archives_of(needed):
             raise GatekeeperError(f"there are no records in {state.path}: nothing has run there")
-        yield from read_all(state, path, damaged, follow=follow)
+        yield
     except OSError as error:
         raise state.unusable(error) from None
 

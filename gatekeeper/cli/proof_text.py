@@ -7,10 +7,14 @@ from gatekeeper.core.text import counted
 
 
 def proof_lines(proof: Proof) -> Iterator[str]:
-    if proof.is_whole:
+    if proof.is_whole and proof.missing:
+        yield "incomplete: every record in the copy is proven"
+    elif proof.is_whole:
         yield "intact: every record in the copy is proven"
     else:
         yield "partly proven: nothing is out of place in what is signed" if proof.has_proven else "nothing is proven"
+    if proof.missing:
+        yield f"missing: {counted(proof.missing, 'record')} that could not be written"
     for each in proof.chains:
         yield f"{', '.join(each.nodes)}, with the key {each.key}"
         yield from (f"  {line}" for line in _chain_lines(each))
@@ -51,5 +55,6 @@ def proof_fields(proof: Proof) -> dict[str, object]:
         "other_keys": proof.other_keys,
         "strays": proof.strays,
         "torn": proof.torn,
+        "missing": proof.missing,
         "wrapped": proof.is_wrapped,
     }

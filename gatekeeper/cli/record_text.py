@@ -74,19 +74,24 @@ def _used(row: dict[str, Any]) -> str:
 
 def describe(record: dict[str, Any]) -> str:
     field = record.get
-    start = f"{field('time')} {str(field('sandbox') or '-')[:8]:<8}"
+    start, kind = f"{field('time')} {str(field('sandbox') or '-')[:8].ljust(8)}", str(field("kind"))
     if "decision" not in record:
-        return f"{start} {field('kind')!s:<5} {_event(record)}"
-    where = join_authority(str(field("host")), None if field("kind") == "dns" else field("port"))
+        return f"{start} {kind:<5} {_event(record)}"
+    where = join_authority(str(field("host")), None if kind == "dns" else field("port"))
     if "bytes_sent" in record:
-        sizes = f"{field('bytes_sent')} bytes out, {field('bytes_received')} in"
-        outcome = field("status"), sizes, "seconds" in record and f"{field('seconds')} s", field("error")
-        return f"{start} done  {field('kind')!s:<4} {where}: {', '.join(str(part) for part in outcome if part)}"
-    what = f"{field('method')} {where}{field('path')}" if "method" in record else where
-    notes = [f"{name}={record[name]}" for name in _NOTED if name in record]
+        status = f"{record['status']}, " if field("status") else ""
+        seconds = f", {record['seconds']} s" if "seconds" in record else ""
+        error = f", {record['error']}" if field("error") else ""
+        sizes = f"{record['bytes_sent']} bytes out, {field('bytes_received')} in"
+        return f"{start} done  {kind.ljust(4)} {where}: {status}{sizes}{seconds}{error}"
+    what = f"{record['method']} {where}{field('path')}" if "method" in record else where
+    text = f"{start} {str(record['decision']).ljust(5)} {kind.ljust(4)} {what}: {field('reason')}"
+    for name in _NOTED:
+        if name in record:
+            text += f" {name}={record[name]}"
     if isinstance(marks := field("marks"), list):
-        notes.append(f"marks={','.join(map(str, marks))}")
-    return " ".join([f"{start} {field('decision')!s:<5} {field('kind')!s:<4} {what}: {field('reason')}", *notes])
+        text += f" marks={','.join(map(str, marks))}"
+    return text
 
 
 def _event(record: dict[str, Any]) -> str:
@@ -111,7 +116,7 @@ def _event(record: dict[str, Any]) -> str:
         case {"kind": "changes"}:
             return _changes(record)
         case {"kind": "gap", "count": int(count), "since": since, "note": note}:
-            return f"{counted(count, 'record')} could not be written since {since}: {note}"
+            return f"{counted(count, 'record')} could not be written{f' since {since}' if since else ''}: {note}"
         case {"kind": "approval", "approval": approval, "state": state, "approver": approver}:
             what = f"may not be decided by {approver}" if state == "refused" else f"{state} by {approver}"
             scope = " for the whole host" if record.get("standing") else ""

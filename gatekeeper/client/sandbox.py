@@ -118,8 +118,8 @@ class Sandbox:
 
     def _from_files(self, follow: bool) -> Iterator[bytes]:
         try:
-            lines = lines_of(self._state, self._state.audit, follow=follow)
-            yield from (line for _, _, line in lines if is_about(self.id, line))
+            lines = lines_of(self._state, self.id, follow=follow)
+            yield from (line for line in lines if is_about(self.id, line))
         except OSError as error:
             raise self._state.unusable(error) from None
 

@@ -1,6 +1,7 @@
 """The state directory. Any number of private daemons, and one `serve`, share it."""
 
 import os
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,11 +11,16 @@ from gatekeeper.core.errors import GatekeeperError
 from gatekeeper.linux.files import folder_problem
 
 FORMAT = 1
+COMPRESSED = ".zst"  # follows the name of a rotated file
 SYSTEM_PATH = Path("/var/lib/gatekeeper")
 
 
 def new_daemon_id(*, private: bool) -> str:
     return f"{'run' if private else 'serve'}-{secrets.token_hex(8)}"
+
+
+def last_seq_of(archive: Path) -> int:
+    return int(archive.name.partition(".")[0].rpartition("-")[2])
 
 
 def default_path() -> Path:
@@ -54,6 +60,14 @@ class StateDir:
         self.serve_socket = self.path / "control.sock"
         self._private_sockets = self.path / "private"
         self._format = self.path / "format"
+        self.folders = (
+            self.ca_key.parent,
+            self.database.parent,
+            self.sandboxes,
+            self._private_sockets,
+            self.archive,
+            self.policies,
+        )
 
     @staticmethod
     def named(path: str | os.PathLike[str] | None) -> "StateDir":
@@ -76,8 +90,18 @@ class StateDir:
         return self.archive / f"{current.stem}-{last_seq:015}.jsonl"
 
     def archives_of(self, current: Path) -> list[Path]:
-        """Oldest first."""
-        return sorted(self.archive.glob(f"{current.stem}-{'[0-9]' * 15}.jsonl"))
+        """Oldest first. Of a file that is there both plain and compressed, it gives the plain one."""
+        pattern = re.compile(rf"({current.stem}-[0-9]{{15}}\.jsonl)(?:\{COMPRESSED})?")
+        found: dict[str, str] = {}
+        for _ in range(2):  # one listing can miss both names of a file that is being compressed
+            with suppress(FileNotFoundError):
+                names = sorted(os.listdir(self.archive), reverse=True)  # noqa: PTH208 - a Path for each is slow
+                found |= {match[1]: match[0] for match in map(pattern.fullmatch, names) if match}
+        return [self.archive / found[name] for name in sorted(found)]
+
+    def has_archived(self, current: Path, last_seq: int) -> bool:
+        path = self.archived(current, last_seq)
+        return path.exists() or path.with_name(path.name + COMPRESSED).exists()
 
     def retired_authority(self, authority: str) -> Path:
         return self.ca_key.with_name(f"ca-{authority}.pem")
@@ -103,14 +127,7 @@ class StateDir:
                 )
             self.check_format()
             create_once(self._format, f"{FORMAT}\n".encode(), 0o644)
-            for folder in (
-                self.ca_key.parent,
-                self.database.parent,
-                self.sandboxes,
-                self._private_sockets,
-                self.archive,
-                self.policies,
-            ):
+            for folder in self.folders:
                 folder.mkdir(mode=0o700, exist_ok=True)
         except OSError as error:
             raise self.unusable(error) from None

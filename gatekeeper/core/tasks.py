@@ -4,6 +4,7 @@
 - A task that the process cannot do without goes in `Tasks(essential=True)`. If it raises, or a callback of the
   loop or a thread does, the process is replaced.
 - Work that fails and is tried again goes through `retry`, or reports to a `Job`. Health is bad until it succeeds.
+- Damage that is mended at once goes to `health.mended`. Health is bad for a short time, so that it is seen.
 """
 
 import asyncio
@@ -21,6 +22,7 @@ from gatekeeper.core.errors import GatekeeperError
 
 RETRY_SECONDS = 5.0
 OUTAGE_SECONDS = 300.0  # the patience for a job that depends on another party's service
+SHOWN_SECONDS = 30.0  # for which a fault that is over counts against health, so that one that keeps coming is seen
 
 _log = logging.getLogger(__name__)
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
@@ -34,6 +36,7 @@ class Health:
         self.errors = 0  # unexpected exceptions that the process has outlived
         self.fatal: str | None = None  # why the process must be replaced
         self.failing: dict[Job, str] = {}
+        self._mended = deque[tuple[float, str]](maxlen=4)
         self._error_times = deque[float](maxlen=_MANY_ERRORS)
         self._on_fatal: Callable[[], object] = lambda: None
 
@@ -51,9 +54,14 @@ class Health:
         now, times = time.monotonic(), self._error_times
         found = [self.fatal] if self.fatal else []
         found += (f"{job.name}: {cause}" for job, cause in self.failing.items() if now >= job.overdue_at)
+        found += (what for until, what in reversed(self._mended) if now < until)
         if len(times) == _MANY_ERRORS and now - times[0] < _MANY_ERRORS_SECONDS:
             found.append("tasks keep failing with internal errors")
         return list(dict.fromkeys(found))
+
+    def mended(self, subject: str, what: str) -> None:
+        _log.error("%s", what)
+        self._mended.append((time.monotonic() + SHOWN_SECONDS, f"{subject}: {what}"))
 
     def count_error(self) -> None:
         self.errors += 1
@@ -103,11 +111,12 @@ class Job:
     def __exit__(self, *_: object) -> None:
         self.succeeded()
 
-    def failed(self, cause: str) -> None:
-        """Note a failure. `gatekeeper status` shows the cause to the daemon's owner."""
-        if self not in health.failing:
+    def failed(self, cause: str) -> bool:
+        """Note a failure, and say whether it is the first. `status` shows the cause to the daemon's owner."""
+        if is_first := self not in health.failing:
             self.overdue_at = time.monotonic() + self._patience
         health.failing[self] = cause
+        return is_first
 
     def succeeded(self) -> None:
         health.failing.pop(self, None)

@@ -165,6 +165,7 @@ class Worker[S: WorkerSandbox](ABC):
         if sandbox := self.sandboxes.pop(message.sandbox, None):
             del self._proxy_numbers[message.sandbox]
             await sandbox.close(message.drain)
+            await self.record_writer.flushed()
             self._sweeper.one_has_gone(len(self.sandboxes))
 
     async def _cut(self, message: Cut) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import random
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -10,6 +9,7 @@ from contextlib import suppress
 
 import msgspec
 
+from gatekeeper.audit.archive import RecordFile
 from gatekeeper.audit.cursors import check_of
 from gatekeeper.audit.reader import whole_lines
 from gatekeeper.core import limits
@@ -85,14 +85,14 @@ class Sender:
         if not self._has_begun and unsent.origins is not None:
             self._destination.origins.restore(unsent.origins.read_all())
         self._has_begun = True
-        file, start = unsent.file.fileno(), unsent.cursor.offset
+        file, start = RecordFile(unsent.file), unsent.cursor.offset
         lines, end = whole_lines(file, start)
         is_more = unsent.is_archive or unsent.backlog - (end - start) > limits.MIB // 16 or len(lines) > self._batch
         if len(lines) > self._batch:
             del lines[self._batch :]
             end = start + sum(len(line) + 1 for line in lines)
         elif end == start and unsent.is_archive:  # it ends in a line that was cut short
-            end = os.fstat(file).st_size
+            end = file.size()
         if entries := [entry for line in lines if (entry := Entry.of(line))]:
             self._oldest = entries[0].milliseconds / 1000
             if not await self._deliver(entries):

@@ -14,7 +14,6 @@ The last two are left out if the crossing has no `owes_record`.
 import asyncio
 import logging
 from collections.abc import Awaitable
-from contextlib import suppress
 from functools import partial
 
 from msgspec import Struct
@@ -74,6 +73,7 @@ class Finisher:
                     crossing.model_meter = None
                     meter.finish()
             if isinstance(error, Exception):
+                await self._recorder.written()
                 await crossing.answer(error)
         finally:
             self._active.requests.discard(crossing)
@@ -132,8 +132,7 @@ class Finisher:
     def _record_unsent(self, attempt: Attempt, verdict: Verdict) -> None:
         """Record the verdict on a crossing that was allowed, and of which nothing will be sent."""
         attempt.error = attempt.error or ABANDONED
-        with suppress(RecordNotWritten):  # there is nothing left to stop
-            self._recorder.allowed_now(attempt, verdict)
+        self._recorder.allowed_already(attempt, verdict)
 
 
 class _Finishing(Struct):

@@ -467,6 +467,7 @@ class Records(Section, frozen=True):
     rotate_after: Duration | None = None  #: Or this old
     keep: Duration | None = None  #: Delete a rotated file this long after its last record
     keep_size: _Size | None = None  #: Delete the oldest while `archive/` is larger
+    compress: bool = True  #: [Compress](records.md#rotation) each rotated file
 
 
 class Cut(Section, frozen=True):

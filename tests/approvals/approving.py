@@ -1,5 +1,6 @@
 """Control's approvals on a real database, with no other process."""
 
+import asyncio
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 from urllib.parse import urlsplit
@@ -29,7 +30,7 @@ class Approving:
     def __init__(self, database, key, daemon):
         self.events = []
         audit = SimpleNamespace(readable=[sealed_file(b"")])
-        writer = SimpleNamespace(node="host.test", files=lambda: audit)
+        writer = SimpleNamespace(node="host.test", files=lambda: audit, until_free=lambda: asyncio.sleep(0))
         self.store = ApprovalStore(database, daemon, [key])
         self.service = ApprovalService(self.store, "root", writer, lambda _: None)
         self.sandboxes = self.service.sandboxes

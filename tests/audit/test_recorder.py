@@ -1,6 +1,7 @@
 """Records that are written together, at the end of a turn of the loop."""
 
 import asyncio
+import fcntl
 import os
 from types import SimpleNamespace
 
@@ -89,9 +90,31 @@ def test_a_request_cancelled_while_it_waits_has_its_record_and_its_outcome(files
 
 def test_a_refusal_does_not_overtake_an_outcome_that_is_queued(files, recorder):
     async def play():
-        recorder.allowed_now(first := crossing("/a"), ALLOW)
+        recorder.allowed_already(first := crossing("/a"), ALLOW)
         recorder.finished(first)
         recorder.refused(crossing("/b"), Verdict("deny", "no rule"))
         return paths(files)
 
     assert asyncio.run(play()) == ["/a", None, "/b"]
+
+
+@pytest.mark.parametrize("is_freed", [True, False])
+def test_the_loop_goes_on_while_another_process_keeps_the_lock(files, recorder, monkeypatch, is_freed):
+    monkeypatch.setattr("gatekeeper.audit.head._PATIENCE_SECONDS", 600)
+
+    async def play():
+        with files.state.records_head.open("rb") as other:
+            fcntl.flock(other, fcntl.LOCK_EX)
+            recorder.refused(crossing("/a"), Verdict("deny", "no rule"))
+            waiting = asyncio.create_task(recorder.allowed(crossing("/b"), ALLOW))
+            await asyncio.sleep(0.03)
+            assert (waiting.done(), paths(files)) == (False, [])
+            if not is_freed:
+                monkeypatch.setattr("gatekeeper.audit.head._PATIENCE_SECONDS", 0.02)
+                with pytest.raises(RecordNotWritten, match="locked"):
+                    await waiting
+                return
+        await waiting
+
+    asyncio.run(play())
+    assert paths(files) == (["/a", "/b"] if is_freed else [])

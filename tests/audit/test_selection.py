@@ -35,4 +35,5 @@ RECORDS = [
     ],
 )
 def test_a_filter_gives_both_lines_of_each_crossing_that_passes(wanted, places):
-    assert list(Filter(**wanted).select(RECORDS)) == [RECORDS[place] for place in places]
+    first, second = Filter(**wanted).select([RECORDS[:3], RECORDS[3:]])
+    assert first + second == [RECORDS[place] for place in places]

@@ -1,6 +1,7 @@
 """Writing the chain of records, and checking it after a mishap or an edit."""
 
 import os
+import shutil
 import signal
 from datetime import UTC, datetime
 from types import SimpleNamespace
@@ -320,3 +321,48 @@ def test_pruning_during_a_check_raises_no_alarm(tmp_path, monkeypatch):
 
     monkeypatch.setattr(checking, "_snapshot", then_prune)
     assert files.check().first == 9
+
+
+@pytest.mark.parametrize("name", ["audit.jsonl", "violations.jsonl"])
+@pytest.mark.parametrize("how", ["deleted", "moved", "replaced"])
+def test_a_file_that_loses_its_name_loses_no_record(files, name, how):
+    written, path, other = [files.write(severity="high")], files.state.path / name, files.writer()
+    path.unlink() if how != "moved" else path.rename(path.with_suffix(".1"))
+    if how == "replaced":
+        path.write_text("another's\n")
+    written.append(files.write(other, severity="low"))
+    written.append(files.write(files.writer(), severity="low"))  # a new worker must not begin a second file
+    written.append(files.write(other, severity="low"))
+    assert (files.read(), files.check().last.seq) == ((written, []), 4)
+    [(what, missing)] = files.record_files.damage
+    assert (what.startswith(f"{name} was"), how in what, missing) == (True, True, 0)
+    assert [each.read_text() for each in files.state.path.glob("*.found-*")] == ["another's\n"] * (how == "replaced")
+
+
+def test_records_that_cannot_be_saved_or_were_cut_off_are_counted(files):
+    files.write()
+    files.record_files.tend(ALWAYS, files.record_writer)
+    for _ in range(3):
+        files.write()
+    files.edit(lambda lines: lines.pop())
+    files.write()
+    for _ in range(2):
+        files.record_files.tend(Records(), files.record_writer)
+    assert (files.record_files.damage, files.fault()[2]) == (
+        [("audit.jsonl was cut short, and lost 1 record", 1)],
+        "removed",
+    )
+    files.write(), files.write()
+    files.state.audit.unlink()
+    shutil.rmtree(files.state.archive)
+    files.record_files.tend(Records(), files.record_writer)
+    assert files.record_files.damage[1].missing == 2
+
+
+def test_missing_records_are_counted_once_whoever_writes_the_gap(files):
+    files.write()
+    files.writer().count_missing(3), files.writer().count_missing(4)
+    assert files.check().missing == 7
+    for _ in range(2):
+        files.writer().write_gap({})
+    assert (files.check().missing, [record.get("count") for record in files.read()[0]]) == (7, [None, 7])

@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 
+from gatekeeper.audit.archive import RecordFile
+from gatekeeper.config.state_dir import StateDir
+
 PROTOBUF = {"Content-Type": "application/x-protobuf"}
 URL = "https://otel.other.test"
 
@@ -60,8 +63,8 @@ class Collector:
 
 
 def written(gatekeeper):
-    files = [*sorted(gatekeeper.state.glob("archive/audit-*")), gatekeeper.state / "audit.jsonl"]
-    return [line for file in files for line in file.read_text().splitlines()]
+    files = map(RecordFile.open, [*(state := StateDir(gatekeeper.state)).archives_of(state.audit), state.audit])
+    return [line for file in files for line in file.read(file.size(), 0).decode().splitlines()]
 
 
 def exports(daemon):

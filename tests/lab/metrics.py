@@ -15,7 +15,7 @@ def fetch(path):
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://{METRICS}{path}") as reply:
             return reply.status, reply.read().decode()
     except urllib.error.HTTPError as error:
-        return error.code, ""
+        return error.code, error.read().decode()
 
 
 def metrics():

@@ -59,6 +59,16 @@ tests:
             exp_annotations: {summary: "Pods run unguarded on a; `gatekeeper status` there names them."}
   - interval: 1m
     input_series:
+      - {series: 'gatekeeper_disk_low{instance="a"}', values: "0 1 1 1 0 0"}
+    alert_rule_test:
+      - {alertname: GatekeeperDiskLow, eval_time: 5m}
+      - alertname: GatekeeperDiskLow
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations: {summary: "The disk for the records on a is nearly full."}
+  - interval: 1m
+    input_series:
       - {series: 'gatekeeper_pods_waiting{instance="a"}', values: 1x60}
       - {series: 'gatekeeper_pods_waiting{instance="b"}', values: 1 0x59}
     alert_rule_test:

@@ -103,7 +103,7 @@ def test_filters_and_the_summary(serve, world):
 
 
 def test_the_chain_and_a_follower_span_rotation_restart_and_other_daemons(serve):
-    config = CONFIG + "    records: {rotate_size: 2K}"
+    config = CONFIG + "    records: {rotate_size: 2K, compress: false}"
     daemon = serve(config)
     follower = daemon.start("log", "--follow", "--json", stdout=subprocess.PIPE)
     boxes = [daemon.sandbox(), daemon.sandbox("-c", daemon.config(config))]

@@ -65,7 +65,7 @@ async def _ask(crossing: RequestCrossing, credential: Credential, recorder: Reco
     attempt.address, crossing.dialling = call.address, None
     try:
         reason = f"gatekeeper asks which pull request is meant, for rule '{crossing.verdict.rule}'"
-        recorder.allowed_now(attempt, replace(crossing.verdict, reason=reason))
+        await recorder.allowed(attempt, replace(crossing.verdict, reason=reason))
         attempt.bytes_sent = size_of_head(request) + len(question.body)
         async with asyncio.timeout(limits.SERVICE_SECONDS):
             attempt.status, data = await whole_reply(call, sent, question.body)

@@ -38,6 +38,7 @@ from gatekeeper.ipc.messages.spending import Reserve, Settle
 from gatekeeper.ipc.messages.supervisor import (
     AddSandbox,
     Begin,
+    CopyDatabase,
     Finish,
     Link,
     Mark,
@@ -48,6 +49,7 @@ from gatekeeper.ipc.messages.supervisor import (
 )
 from gatekeeper.ipc.wire import Done, Message
 from gatekeeper.linux import confine, seccomp
+from gatekeeper.linux.files import sealed_file
 from gatekeeper.linux.ownership import user_name
 from gatekeeper.net.lookup import Lookups
 from gatekeeper.policy import grants
@@ -69,10 +71,10 @@ class Control(Worker[ControlledSandbox]):
         self._hub_channels: list[HubChannel] | None = None
         self._begun, self._hub_known = asyncio.Event(), asyncio.Event()
         self._saved: defaultdict[str, usage.SavedUsage] | None = None
-        on = self._on_sandbox
+        on, on_looking_up = self._on_sandbox, self._on_looking_up
         from_both: Handlers = {
             Settle: on(lambda sandbox, message: sandbox.models.settle(message)),
-            traffic.VetHost: on(lambda sandbox, message: sandbox.dialer.vet_host(message)),
+            traffic.VetHost: on_looking_up(lambda sandbox, message: sandbox.dialer.vet_host(message)),
             traffic.AddMarks: on(lambda sandbox, message: sandbox.marks.add(message)),
             traffic.GetApproval: on(lambda sandbox, message: sandbox.approvals.status(message.approval)),
             Denial: on(ControlledSandbox.note_denial),
@@ -80,18 +82,18 @@ class Control(Worker[ControlledSandbox]):
         }
         from_proxy: Handlers = {
             **from_both,
-            traffic.Dial: on(ControlledSandbox.dial_for_proxy),
+            traffic.Dial: on_looking_up(ControlledSandbox.dial_for_proxy),
             traffic.Ask: on(ControlledSandbox.ask_for_proxy),
             traffic.Spend: on(lambda sandbox, message: sandbox.spending.spend(message, may_waive=True)),
             Reserve: on(lambda sandbox, message: sandbox.models.reserve(message, "proxy")),
             traffic.Resolve: on(ControlledSandbox.resolve),
             traffic.FindName: on(ControlledSandbox.find_name),
-            traffic.FindRecords: on(lambda sandbox, message: sandbox.dialer.find_records(message)),
+            traffic.FindRecords: on_looking_up(lambda sandbox, message: sandbox.dialer.find_records(message)),
             traffic.GetDenials: on(ControlledSandbox.list_denials),
         }
         from_broker: Handlers = {
             **from_both,
-            traffic.Dial: on(lambda sandbox, message: sandbox.dialer.dial(message)),
+            traffic.Dial: on_looking_up(lambda sandbox, message: sandbox.dialer.dial(message)),
             traffic.Ask: on(ControlledSandbox.ask),
             # Observing never lets a credential be used past a budget.
             traffic.Spend: on(lambda sandbox, message: sandbox.spending.spend(message, may_waive=False)),
@@ -110,6 +112,7 @@ class Control(Worker[ControlledSandbox]):
         }
         from_supervisor: Handlers = {
             Begin: self._begin,
+            CopyDatabase: self._copy_database,
             Finish: self._finish,
             Denial: on(ControlledSandbox.note_denial),
             RecordsFailed: self._alert_records_failed,
@@ -129,12 +132,20 @@ class Control(Worker[ControlledSandbox]):
         self._accounting = Accounting(self._database, setup.daemon)
         self._history = RecordHistory(self.record_writer)
         self._database.on_disk_failure = self._alerts.records_failed
+        self._database.on_reopened = self._save_all
         self._configure()
         if setup.metrics is not None:
             from gatekeeper.daemon.control.metrics import MetricsServer  # its libraries are slow to import
 
             listener = setup.metrics.into_socket()
             self._metrics = MetricsServer(listener, self.supervisor, self._accounting, store, self._pods)
+
+    async def _save_all(self) -> None:
+        for sandbox in list(self.sandboxes.values()):
+            await sandbox.save_all()
+
+    async def _copy_database(self, _: CopyDatabase) -> SecretFile:
+        return SecretFile(sealed_file(await self._database.copy()))
 
     def _pods(self) -> UnattachedPods | None:
         return self._server.pods if self._begun.is_set() else None
@@ -188,6 +199,15 @@ class Control(Worker[ControlledSandbox]):
     def _on_sandbox(self, handle: Callable[[ControlledSandbox, Any], Awaitable[Message | None]]) -> Handler:
         """A handler that is also given the sandbox that its message names."""
         return lambda message: handle(self.sandbox(message.sandbox), message)
+
+    def _on_looking_up(self, handle: Callable[[ControlledSandbox, Any], Awaitable[Message | None]]) -> Handler:
+        """The same for one that may record a look-up, which must not wait for the records' lock in the event loop."""
+
+        async def when_free(message: Any) -> Message | None:
+            await self.record_writer.until_free()
+            return await handle(self.sandbox(message.sandbox), message)
+
+        return when_free
 
     def _configure(self, previous: Policy | None = None) -> None:
         config = self.policy.config
@@ -243,6 +263,7 @@ class Control(Worker[ControlledSandbox]):
 
         saving = [each for box in self.sandboxes.values() for each in (box.spending.save(), box.models.save())]
         await asyncio.gather(send_last_notices(), *saving)
+        await self.record_writer.flushed()
 
     async def _take_unrecorded(self, message: Unrecorded) -> None:
         if message.alert.sandbox == message.sandbox:  # a proxy speaks only for its own

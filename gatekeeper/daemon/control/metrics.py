@@ -102,7 +102,12 @@ class MetricsServer:
                 return 200, generate_latest(self)
             if status.ready:
                 return 200, b"ok\n"
-        return 503, b"a process does not answer, or has a problem: see `gatekeeper status`\n"
+            # Anyone may read this, and the rest of a cause may name files and services.
+            subjects = [
+                f"{each.role}: {text.partition(': ')[0]}" for each in status.processes for text in each.problems
+            ]
+            return 503, "\n".join([*dict.fromkeys(subjects), "not healthy: see `gatekeeper status`\n"]).encode()
+        return 503, b"the supervisor does not answer\n"
 
     def collect(self) -> Iterator[Metric]:
         """The metrics as of the last status. `generate_latest` calls this."""
@@ -110,6 +115,7 @@ class MetricsServer:
         gauges = {
             "healthy": ("1 if every process answers, and none has a problem", status.ready),
             "sandboxes": ("Sandboxes attached", status.sandboxes),
+            "disk_low": ("1 if the state directory's disk is nearly full", status.disk_warning is not None),
             "observing": ("1 if any refusal is only observed", status.warning is not None),
             "reload_failed": ("1 if the last reload failed", status.reload_problem is not None),
             "pods_unguarded": ("Pods of guarded namespaces that run with no gateway to hold them", pods.unguarded),

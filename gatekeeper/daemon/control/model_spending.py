@@ -15,7 +15,6 @@ from msgspec.structs import asdict
 from gatekeeper.approvals.store import spending
 from gatekeeper.approvals.store.database import Database
 from gatekeeper.approvals.store.usage import SavedUsage
-from gatekeeper.audit.head import RecordNotWritten
 from gatekeeper.audit.recorder import Recorder
 from gatekeeper.core import limits
 from gatekeeper.core.tasks import Tasks, retry
@@ -97,6 +96,12 @@ class ModelSpending:
     def restore(self, saved: SavedUsage) -> None:
         if saved.model_totals:
             self.totals = self._saved_totals = msgspec.msgpack.decode(saved.model_totals, type=Totals)
+
+    async def save_all(self) -> None:
+        """Inside a transaction."""
+        if self.totals != Totals():
+            encoded = msgspec.msgpack.encode(self.totals)
+            await spending.save_totals(self._database, self._policy.sandbox.id, encoded, time.time())
 
     async def reserve(self, message: Reserve, worker: str) -> Reserved:
         """Raises Refused. For the proxy, whose requests have no credential, an observed budget refuses nothing."""
@@ -207,10 +212,7 @@ class ModelSpending:
             "usd": None if used.usd is None else used.usd / 1e6,
             **doubts,
         }
-        try:
-            self._recorder.event("usage", **{key: value for key, value in fields.items() if value is not None})
-        except RecordNotWritten as error:
-            _log.error("%s", error)
+        self._recorder.event_soon("usage", **{key: value for key, value in fields.items() if value is not None})
 
     async def _save(self) -> None:
         while self._unsaved or self.totals != self._saved_totals:

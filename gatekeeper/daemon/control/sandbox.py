@@ -86,6 +86,11 @@ class ControlledSandbox:
     async def list_denials(self, _: GetDenials) -> Listing:
         return Listing.of([{k: v for k, v in asdict(denial).items() if v is not None} for denial in self._denials])
 
+    async def save_all(self) -> None:
+        """Writes what it has used to a database that may lack it, inside a transaction."""
+        for part in (self._names, self.spending, self.models):
+            await part.save_all()
+
     def review(self) -> None:
         self._names.review()
         self.approvals.cancel_if_cut()

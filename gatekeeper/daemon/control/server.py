@@ -181,7 +181,9 @@ class Session:
                 replace(each, pods=self._server.pods) if each.role == "control" else each for each in processes
             ]
         else:  # a cause may name files and services
-            processes = [replace(each, problems=[_UNHEALTHY] if each.problems else []) for each in processes]
+            processes = [
+                replace(each, problems=[_UNHEALTHY] if each.problems else [], disk_warning=None) for each in processes
+            ]
         return replace(
             status, processes=processes, reload_problem=status.reload_problem if self._who.is_owner else None
         )
@@ -245,6 +247,7 @@ class Session:
         if self._server.history.user_of(message.sandbox) is None:
             raise GatekeeperError(f"the daemon does not remember the sandbox {message.sandbox}")
         event = replace(message, sudo_user=self._believed(message.sudo_user))
+        await record_writer.until_free()
         record_writer.append(record_writer.new_record() | event.as_record(record_writer.node, self._who.user))
 
     async def list_sandboxes(self, message: commands.GetSandboxes) -> Listing:

@@ -122,6 +122,13 @@ class Spending:
         except GatekeeperError as error:
             _log.error("the budgets of sandbox %s are not saved: %s", self._policy.sandbox.id, error)
 
+    async def save_all(self) -> None:
+        """Inside a transaction."""
+        if self._spent or self._budgets.earlier:
+            await usage.save_budgets(
+                self._database, self._policy.sandbox.id, self._encoded(self._covered - self._spent)
+            )
+
     async def stop_saving(self) -> None:
         await self._tasks.stop()
 

@@ -3,11 +3,9 @@
 import errno
 import socket
 from abc import ABC, abstractmethod
-from contextlib import suppress
 from ipaddress import IPv4Address, IPv6Address
 from typing import NamedTuple
 
-from gatekeeper.audit.head import RecordNotWritten
 from gatekeeper.audit.recorder import Attempt, Recorder
 from gatekeeper.daemon.proxy.pool import AddressPool
 from gatekeeper.linux import netlink
@@ -112,5 +110,4 @@ class InboundLog(_PacketLog):
         if aim := read_packet(packet):
             attempt = Attempt("inbound", LOCALHOST, aim.port, address=str(IPv4Address(packet[12:16])))
             verdict = Verdict("allow", f"an inbound connection from {attempt.address}", (f"--inbound {aim.port}",))
-            with suppress(RecordNotWritten):  # the supervisor hears of it, and closes the ports
-                self._recorder.allowed_now(attempt, verdict)
+            self._recorder.allowed_already(attempt, verdict)  # if that fails, the supervisor closes the ports

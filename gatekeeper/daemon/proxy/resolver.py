@@ -212,6 +212,7 @@ class Resolver:
         except Refused as refused:
             return self._refuse(query, name, step, refused.verdict)
         except GatekeeperError as error:
+            self._recorder.refused(Attempt("dns", name, 53), refusal(str(error), severity="low"))
             self._recorder.report_failure(Attempt("dns", name, 53, error=str(error)))
             return query.server_failure()
         if (

@@ -177,5 +177,7 @@ class ProxiedSandbox:
             if self.policy.is_cut:
                 raise Refused(refusal("the sandbox has been cut off from the network", severity="low"))
             crossing.server = server.into_socket()
-            self._recorder.allowed_now(crossing, Verdict("allow", "published by the launcher", (f"--publish {port}",)))
+            await self._recorder.allowed(
+                crossing, Verdict("allow", "published by the launcher", (f"--publish {port}",))
+            )
             await splice(crossing.server, visitor, b"", crossing, limits.IDLE_SECONDS, self.pipeline.quotas)

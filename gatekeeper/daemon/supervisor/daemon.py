@@ -6,12 +6,14 @@ import signal
 import socket
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from gatekeeper import __version__
 from gatekeeper.attach import lingering
 from gatekeeper.attach.gateway.pins import Pins
+from gatekeeper.audit.compressing import keep_compressed
 from gatekeeper.audit.cursors import Cursors
 from gatekeeper.audit.files import RecordFiles
 from gatekeeper.audit.outage import ReportingWriter
@@ -30,6 +32,7 @@ from gatekeeper.daemon.supervisor.sandboxes import Sandboxes
 from gatekeeper.daemon.supervisor.secrets import BROKER_SECTIONS, CHAT_SECTIONS, EXPORT_SECTIONS
 from gatekeeper.daemon.supervisor.spawning import Forker
 from gatekeeper.daemon.supervisor.token_files import TokenFileStore
+from gatekeeper.daemon.supervisor.upkeep import StateLost, Upkeep
 from gatekeeper.daemon.supervisor.workers import WorkerId, Workers
 from gatekeeper.ipc.channel import Handlers
 from gatekeeper.ipc.messages import supervisor as messages
@@ -46,6 +49,7 @@ from gatekeeper.policy.schema import Config
 _CHAT, _CONTROL, _EXPORT = WorkerId("chat"), WorkerId("control"), WorkerId("export")
 _MONITOR_SECONDS = 1.0
 _HEALTH_CHECK_SECONDS = 5.0
+_LOCK_SECONDS = 0.1  # between looks at the records' lock, while another process has it
 _PROBLEMS = 200  # of all the workers together, so that the status fits in one message
 
 
@@ -110,6 +114,9 @@ class Supervisor:
         )
         self._socket = state.socket_of(self._id)
         self._listener = storage.listen(self._socket)
+        self._upkeep = Upkeep(state, self._record_files, self._mended)
+        for path in [self._socket] if private else [self._socket, state.serve_lock]:
+            self._upkeep.note(path)
         if not private:  # now, so that a launcher waits for the workers and is not turned away
             storage.admit_others(state, is_open=bool(config.launchers))
 
@@ -229,6 +236,7 @@ class Supervisor:
             self._tasks.start(self._monitor())
             self._tasks.start(self._checkpoints.run(self._record_writer))
             await self._sandboxes.resume(self._free_by)
+        self._tasks.start(keep_compressed(self._state, lambda: self._loaded.config.records.compress))
         if not self._is_private:
             asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, lambda: self._reloads.start(self._on_sighup()))
             authorities.forget_unused(self._state, self._sandboxes.authorities_in_use())
@@ -242,6 +250,10 @@ class Supervisor:
     async def _shut_down(self) -> None:
         self._tell_systemd("STOPPING=1")
         await self._sandboxes.close(self._loaded.config.daemon.drain)
+        with suppress(OSError, GatekeeperError):
+            self._upkeep.check_essentials()
+            self._record_files.open_files()  # which saves a file that has just been deleted
+            self._report_damage()
         if failure := self._record_writer.catch_up():
             say(failure)
         await self._checkpoints.finish()
@@ -262,33 +274,86 @@ class Supervisor:
 
     async def _monitor(self) -> None:
         watchdog = None if self._is_private else systemd.watchdog_seconds()
-        checked, complaint, rotating = time.monotonic(), None, Job("rotating the records")
+        checked, job = time.monotonic(), Job("keeping the state directory")
         while True:
+            pause = min(_MONITOR_SECONDS, watchdog or _MONITOR_SECONDS)
             try:
-                self._cursors.keep([spec.identity for spec in self._loaded.config.export])
-                self._record_files.tend(self._loaded.config.records, self._record_writer)
-                complaint = None
-                rotating.succeeded()
+                self._upkeep.check_essentials()
+                if self._upkeep.check_lock(self._workers):
+                    self._tend_records()
+                else:
+                    pause = _LOCK_SECONDS
+                await self._put_back()
+                job.succeeded()
+            except StateLost as error:
+                return self._give_up(error)
             except (OSError, GatekeeperError) as error:
-                rotating.failed(str(error))
-                if complaint != (complaint := f"cannot rotate the records: {error}"):
-                    say(complaint)
+                if job.failed(str(error)):
+                    say(f"cannot keep the state directory: {error}")
+            self._report_damage()
             if watchdog:
                 systemd.notify("WATCHDOG=1")
             if time.monotonic() - checked >= _HEALTH_CHECK_SECONDS:
                 checked = time.monotonic()
                 self._check_disk()
                 self._tasks.start(self._workers.replace_faulty())
-            await asyncio.sleep(min(_MONITOR_SECONDS, watchdog or _MONITOR_SECONDS))
+            await asyncio.sleep(pause)
+
+    def _tend_records(self) -> None:
+        with suppress(OSError):  # on a full disk, pruning must still have its turn; `check_files` names the cause
+            self._upkeep.put_back()
+        self._cursors.keep([spec.identity for spec in self._loaded.config.export])
+        self._record_files.tend(self._loaded.config.records, self._record_writer)
+        if self._record_writer.has_missing() and time.monotonic() >= self._outage_over:
+            self._record_writer.catch_up()  # the process that counted them may have died
+
+    async def _put_back(self) -> None:
+        """Makes again what another program has deleted from the state directory."""
+        state, upkeep = self._state, self._upkeep
+        if upkeep.is_lost(state.sandboxes):
+            upkeep.note(state.sandboxes)
+            self._sandboxes.save_all()
+        if upkeep.is_lost(state.serve_lock):
+            self._lock = storage.lock_for_serving(state)
+            upkeep.note(state.serve_lock)
+            self._mended("serve.lock was deleted, and has been made again")
+        if (control := self._workers.ready([_CONTROL]).get(_CONTROL)) is None:
+            return
+        if upkeep.is_lost(state.database.parent):
+            copy = await control.channel.call(messages.CopyDatabase(), messages.SecretFile, _HEALTH_CHECK_SECONDS)
+            storage.restore_database(state, copy.file.read_all())
+            upkeep.note(state.database.parent)
+            self._mended("db/ was deleted or replaced, and is in use again")
+            self._workers.replace(_CONTROL, "the database has a new folder")
+        elif upkeep.is_lost(self._socket) and not self._socket.exists():
+            self._listener = storage.listen(self._socket)
+            upkeep.note(self._socket)
+            self._publish()
+            self._workers.replace(_CONTROL, f"{self._socket.name} was deleted")
+
+    def _report_damage(self) -> None:
+        while self._record_files.damage:
+            what, missing = self._record_files.damage.pop(0)
+            self._mended(what)
+            if missing:
+                self._record_writer.lost(missing, what)
+
+    def _mended(self, what: str) -> None:
+        health.mended("the state directory", what)
+        self._notify_control(messages.RecordsFailed(what[: messages.PROBLEM_CHARACTERS]))
 
     def _check_disk(self) -> None:
-        """Reports a full disk, so that it is known before the first request fails on it."""
-        if storage.is_full(self._state):
-            self._disk.failed(cause := f"there is no room left under {self._state.path}")
-            self._records_failed(cause)
-        else:
+        """Reports a disk that is filling, full or read-only, so that it is known before a request fails on it."""
+        self._upkeep.check_files()
+        was_low, has_room = self._upkeep.disk_warning, self._upkeep.check_room()
+        if (warning := self._upkeep.disk_warning) and not was_low and not self._is_private:
+            say(warning)
+        if has_room:
             self._disk.succeeded()
             self._sandboxes.set_can_record(time.monotonic() >= self._outage_over)
+        else:
+            self._disk.failed(cause := f"there is no room left under {self._state.path}")
+            self._records_failed(cause)
 
     def _records_failed(self, cause: str) -> None:
         self._note_outage()
@@ -411,6 +476,7 @@ class Supervisor:
         return messages.SecretFile(self._loaded.secrets.open_syslog(message.channel))
 
     async def _open_records(self, worker: WorkerId, _: messages.OpenRecords) -> messages.OpenedRecords:
+        await self._record_writer.until_free()
         try:
             return self._record_files.open_files(readable=worker == _CONTROL)
         except OSError as error:
@@ -431,9 +497,7 @@ class Supervisor:
             raise self._state.unusable(error) from None
 
     async def _status(self, _: GetStatus) -> Status:
-        async with self._workers.lock:
-            worker_ids = self._workers.worker_ids
-        answers = await self._workers.ping_all()
+        answers = await self._workers.survey()
         failures = health.errors + self._workers.breakdowns
         own = [
             *self._record_writer.counts.items(),
@@ -442,13 +506,16 @@ class Supervisor:
         ]
         waiting = self._sandboxes.waiting
         resuming = [f"it is giving sandboxes their network back, and has {waiting} to go"] if waiting else []
-        processes = [Process("supervisor", os.getpid(), own, [*resuming, *health.problems()][: messages.PROBLEMS])]
+        problems = [
+            text[: messages.PROBLEM_CHARACTERS] for text in [*resuming, *health.problems()][: messages.PROBLEMS]
+        ]
+        processes = [Process("supervisor", os.getpid(), own, problems, disk_warning=self._upkeep.disk_warning)]
         for worker, (pid, pong) in answers.items():
             page = page_address(self._loaded.config) if worker == _CHAT else None
             problems = (pong.problems + self._workers.recent_faults(worker))[: max(1, _PROBLEMS // len(answers))]
             replicas = dict(pong.counts).get(("hub_replicas",))
             processes.append(Process(worker.role, pid, pong.counts, problems, page, replicas, pong.exports))
-        is_healthy = len(answers) == len(worker_ids) and not any(process.problems for process in processes)
+        is_healthy = not any(process.problems for process in processes)
         return Status(
             ready=is_healthy and not self._stop.is_set(),
             daemon=self._id,

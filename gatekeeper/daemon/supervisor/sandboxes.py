@@ -203,6 +203,7 @@ class Sandboxes:
         if message.gateway is not None:
             fields["inbound"] = message.gateway.inbound
         try:
+            await self._record_writer.until_free()
             self._begin(entry, message.process, fields)
         except BaseException:
             await self._release(entry, message.namespace)
@@ -279,6 +280,7 @@ class Sandboxes:
     async def record_exec(self, message: Exec) -> None:
         """Raises if the record cannot be written, so that the command does not run."""
         command = launches.recordable_command(message.command, self._loaded().config)
+        await self._record_writer.until_free()
         identity = self._running(message.sandbox).entry.sandbox
         Recorder(self._record_writer, identity).event("exec", command=command, **_actor(message))
 
@@ -365,6 +367,10 @@ class Sandboxes:
         for sandbox in list(self._all.values()):
             if sandbox.entry.sandbox.id in self._all:  # or its namespace may be another sandbox's by now
                 await self._rewire(sandbox)
+
+    def save_all(self) -> None:
+        for sandbox_id, sandbox in self._all.items():
+            self._save(sandbox_id, sandbox.entry)
 
     def set_can_record(self, can_record: bool) -> None:
         """The kernel lets an inbound connection in before it is recorded, so the ports close while records fail."""

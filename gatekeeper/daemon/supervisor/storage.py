@@ -83,10 +83,9 @@ def running_private_daemons(state: StateDir) -> list[str]:
     return running
 
 
-def is_full(state: StateDir) -> bool:
-    """Whether the disk is full for the workers, which cannot use root's reserve. Some filesystems give no totals."""
-    try:
-        found = os.statvfs(state.path)
-    except OSError:  # rotating the records fails too, and says why
-        return False
-    return bool(found.f_blocks and not found.f_bavail) or bool(found.f_files and not found.f_favail)
+def restore_database(state: StateDir, content: bytes) -> None:
+    """Makes the database's folder again. Of several daemons that have lost it, the first's copy is kept."""
+    with suppress(FileExistsError):
+        state.database.parent.mkdir(mode=0o700)
+        create_once(state.database, content, 0o600)
+    prepare(state)

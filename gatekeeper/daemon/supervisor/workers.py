@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 from gatekeeper.core import limits
 from gatekeeper.core.errors import GatekeeperError
-from gatekeeper.core.tasks import Tasks
+from gatekeeper.core.tasks import SHOWN_SECONDS, Tasks
 from gatekeeper.daemon.supervisor.process import WorkerProcess, say
 from gatekeeper.daemon.supervisor.spawning import Forker, Spawn, execute
 from gatekeeper.ipc.channel import Handlers
@@ -20,7 +20,6 @@ from gatekeeper.linux.files import Descriptor, socket_pair
 _START_ATTEMPTS = 5
 _PING_SECONDS = 5.0
 _HUNG_SECONDS = 30.0
-_SHOWN_SECONDS = 30.0  # for which a broken worker counts against health, so that one that keeps breaking is seen
 
 
 class WorkerId(NamedTuple):
@@ -121,11 +120,25 @@ class Workers:
         """Have each worker replaced in which an essential task, a callback or a thread has died."""
         for worker, (pid, pong) in (await self.ping_all()).items():
             if pong.is_broken and (process := self.ready([worker]).get(worker)) and process.pid == pid:
-                cause = next(iter(pong.problems), "it is broken")
-                say(f"replacing the {worker.role} process: {cause}")
-                self._broken[worker] = time.monotonic() + _SHOWN_SECONDS, cause
                 self.breakdowns += 1
-                process.channel.close()
+                self.replace(worker, next(iter(pong.problems), "it is broken"))
+
+    def replace(self, worker: WorkerId, cause: str) -> None:
+        say(f"replacing the {worker.role} process: {cause}")
+        self._broken[worker] = time.monotonic() + SHOWN_SECONDS, cause
+        self._processes[worker].channel.close()
+
+    async def survey(self) -> dict[WorkerId, tuple[int, Pong]]:
+        """Every worker's answer, or why there is none. It waits for those that are starting, unless one is silent."""
+        answers = await self.ping_all() if self.lock.locked() else None
+        if answers is None or not any(process.silent_since for process in self.ready().values()):
+            async with self.lock:
+                pass
+            answers = await self.ping_all()
+        for worker, process in self._processes.items():
+            cause = "it does not answer" if worker in self.ready() else "it has ended, and another is starting"
+            answers.setdefault(worker, (process.pid, Pong([], [cause], False)))
+        return dict(sorted(answers.items()))
 
     def recent_faults(self, worker: WorkerId) -> list[str]:
         until, cause = self._broken.get(worker, (0, ""))

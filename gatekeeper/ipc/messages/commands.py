@@ -172,6 +172,7 @@ class Process(Struct, frozen=True, omit_defaults=True):
     hub_replicas: int | None = None  # how many chat is connected to, if there is a hub
     exports: tuple[ExportState, ...] = ()  # the destinations that export sends to
     pods: UnattachedPods | None = None  # control has them, on a Kubernetes node
+    disk_warning: str | None = None  # the supervisor's, if the state directory's disk is nearly full
 
 
 class Status(Message, frozen=True):
@@ -186,6 +187,10 @@ class Status(Message, frozen=True):
     processes: list[Process]
     warning: str | None = None
     reload_problem: str | None = None
+
+    @property
+    def disk_warning(self) -> str | None:
+        return next((process.disk_warning for process in self.processes if process.disk_warning), None)
 
     @property
     def hub_replicas(self) -> int | None:

@@ -85,6 +85,10 @@ class Begin(Message, frozen=True):
     as_of: float
 
 
+class CopyDatabase(Message, frozen=True):
+    """Asks control for what its database holds, after its folder was deleted. The reply is a SecretFile."""
+
+
 class Finish(Message, frozen=True):
     """Has control, export or a broker send and save what it still can, before the daemon stops."""
 

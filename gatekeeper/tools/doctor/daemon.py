@@ -24,6 +24,8 @@ def check(state: StateDir, config: schema.Config | None) -> Check:
         return Check("daemon", "fail", "; ".join(problems), "Remove the cause. The daemon then recovers by itself.")
     if not status.ready:
         return Check("daemon", "fail", "it runs, and one of its processes is not ready", restart)
+    if status.disk_warning:
+        return Check("daemon", "warn", status.disk_warning, "Free some room, or set `records.keep_size`.")
     if status.version != __version__:
         return Check("daemon", "warn", f"it is version {status.version}, and this is {__version__}", "Restart it.")
     if config is not None and status.policy != Policy(config).digest:
