@@ -12,13 +12,21 @@ from pathlib import Path
 
 from bench import costly, subjects
 from bench.indexes import npm_document
-from bench.stage import LOAD_CORE, NAME, Stage, Subject, listening, running, start
+from bench.stage import LOAD_CORE, NAME, NGINX_HTTP, Stage, Subject, listening, running, start
 
 # The seconds for each. A sandbox rests after a step that could not be split, so `keys` needs a whole such cycle.
 KINDS = {"none": 2, "json": 5, "nul": 5, "mcp": 5, "graphql": 4, "form": 4, "git": 4, "cel": 4, "images": 5, "gzip": 4}
 KINDS |= {"index": 4, "resets": 4, "tls": 4, "dns": 4, "keys": 20}
 
 _PYTHON = "/usr/bin/python3"  # a sandbox sees the system's
+_SINK_PORT = 8444
+_SINK = f"""
+http {{
+    {NGINX_HTTP} access_log off; client_max_body_size 0;
+    server {{ listen 127.0.0.1:{_SINK_PORT} ssl; return 200; }}
+}}
+"""
+_TO_SINK = f'credential: key, connect_to: "127.0.0.1:{_SINK_PORT}"'
 _RULE = "methods: GET, paths: [/keyed, /small], credential: key, http2: true"
 _READING = {
     "/read/json": "request.json.ok == true",
@@ -29,11 +37,11 @@ _READING = {
     "/v1/messages": "size(model.server_tools) == 0",
 }
 _MORE = "".join(
-    f"- {{name: read{n}, hosts: {NAME}, methods: POST, paths: {path}, credential: key, when: '{condition}'}}\n"
+    f"- {{name: read{n}, hosts: {NAME}, methods: POST, paths: {path}, {_TO_SINK}, when: '{condition}'}}\n"
     for n, (path, condition) in enumerate(_READING.items())
 )
 _MORE += f"""\
-- {{name: push, hosts: {NAME}, git: {{repos: a, push: "b*"}}, credential: key}}
+- {{name: push, hosts: {NAME}, git: {{repos: a, push: "b*"}}, {_TO_SINK}}}
 - {{name: events, hosts: {NAME}, paths: /events, connect_to: "127.0.0.1:{costly.EVENTS_PORT}", credential: key}}
 presets: [{{use: npm, with: {{hosts: {NAME}, path: /npm/main, min_age: 1d}}}}]
 """
@@ -64,8 +72,10 @@ def main() -> None:
         (stage.folder / "files/npm/main").mkdir(parents=True)
         (stage.folder / "files/npm/main/large").write_bytes(npm_document(3000, 100))
         source = start([*LOAD_CORE, _PYTHON, program, "serve", str(stage.folder / "server.pem")])
+        sink = start([*LOAD_CORE, *stage.nginx_command("sink", _SINK)])
         with (
             running(source, lambda: listening("127.0.0.1", costly.EVENTS_PORT)),
+            running(sink, lambda: listening("127.0.0.1", _SINK_PORT)),
             stage.server(),
             subjects.gatekeeper(stage, _RULE, sandboxes=1, more=_MORE) as daemon,
             events.open("w") as output,

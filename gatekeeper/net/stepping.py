@@ -92,39 +92,51 @@ class Computation[T]:
                 gc.enable()
 
 
+class _Queue:
+    """Computations that run one at a time."""
+
+    def __init__(self) -> None:
+        self.turn = asyncio.Lock()
+        self.on_thread: Future[Any] | None = None  # what is left of one that was given up
+
+
 class Computations:
     """One sandbox's computations. Those on a large input run one at a time, which bounds their memory and threads.
+
+    Further work on an input that has had its turn has a queue of its own, or none would end before all had begun.
 
     A library's call cannot be split. After a long one, the next large input waits, while other sandboxes have work.
     """
 
     def __init__(self, cpu: CpuBudget, is_overdue: Callable[[], bool]) -> None:
-        self._is_overdue = is_overdue
         self._cpu = cpu
-        self._turn = asyncio.Lock()
+        self._is_overdue = is_overdue
+        self._new, self._further = _Queue(), _Queue()
         self._rests_until = 0.0
-        self._on_thread: Future[Any] | None = None
 
-    async def run[T](self, call: Callable[[], T], size: int) -> T:
-        computation = Computation(call, size, self._is_overdue)
+    async def run[T](self, call: Callable[[], T], size: int, *, is_further: bool = False) -> T:
+        """Raises Overdue, or whatever the call does."""
+        computation, queue = Computation(call, size, self._is_overdue), self._further if is_further else self._new
         if size < limits.SMALL_INPUT_BYTES:
             return await computation.run()
-        async with self._turn:
-            while self._must_wait() and not self._is_overdue():
-                await asyncio.sleep(_RECHECK_SECONDS)
+        async with queue.turn:
+            while self._must_wait(queue) and not self._is_overdue():
+                await asyncio.sleep(_RECHECK_SECONDS)  # it depends on the clock, a thread and other sandboxes
             if self._is_overdue():
                 raise Overdue
             try:
                 return await computation.run()
             finally:
                 running = computation.on_thread
-                self._on_thread = None if running is None or running.done() else running
+                queue.on_thread = None if running is None or running.done() else running
                 if size >= _COSTLY_BYTES and (excess := computation.longest_step - limits.LONG_STEP_SECONDS) > 0:
-                    self._rests_until = time.monotonic() + min(excess * _REST_FACTOR, limits.LONGEST_REST_SECONDS)
+                    rest = min(excess * _REST_FACTOR, limits.LONGEST_REST_SECONDS)
+                    self._rests_until = max(self._rests_until, time.monotonic() + rest)
 
-    def _must_wait(self) -> bool:
-        is_on_thread = self._on_thread is not None and not self._on_thread.done()
-        return is_on_thread or (self._cpu.has_neighbours and time.monotonic() < self._rests_until)
+    def _must_wait(self, queue: _Queue) -> bool:
+        if queue.on_thread is not None and not queue.on_thread.done():
+            return True
+        return queue is self._new and self._cpu.has_neighbours and time.monotonic() < self._rests_until
 
 
 async def _wait_a_while(future: Future[Any]) -> None:

@@ -156,7 +156,7 @@ class RequestCrossing(Crossing, kw_only=True):
 
     async def in_steps[T](self, call: Callable[[], T]) -> T:
         """Do something with its body that may take long."""
-        return await self.pool.quotas.computations.run(call, self.input_size)
+        return await self.pool.quotas.computations.run(call, self.input_size, is_further=self.ruling is not None)
 
     def size(self, *, with_kept: bool = False) -> int:
         kept = len(self.upload.kept) if with_kept and not self.exchange.body.sized else 0

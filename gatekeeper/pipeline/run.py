@@ -203,7 +203,8 @@ class Pipeline:
                 if crossing.is_quick_to_judge:
                     verdict = crossing.judge()
                     break
-                verdict = await self.quotas.computations.run(crossing.judge, crossing.input_size)
+                size, is_further = crossing.input_size, crossing.ruling is not None
+                verdict = await self.quotas.computations.run(crossing.judge, size, is_further=is_further)
                 if crossing.host_rules is crossing.current_rules():  # or else a reload, a mark or a cut came meanwhile
                     break
             except BodyNeeded as needed:

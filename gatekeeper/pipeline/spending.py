@@ -57,7 +57,8 @@ class ModelCalls:
         """Give a crossing its meter if it calls a model, and reserve for it. Raises Refused."""
         if isinstance(crossing, RequestCrossing):
             meter = self._meter_request
-            call = await crossing.in_steps(partial(meter, crossing)) if crossing.upload.kept else meter(crossing)
+            is_unread = crossing.upload.kept and not (crossing.content and crossing.content.has_call())
+            call = await crossing.in_steps(partial(meter, crossing)) if is_unread else meter(crossing)
         else:
             call = self._meter_message(crossing) if isinstance(crossing, MessageCrossing) else None
         if call is not None and call.read is not None and _is_budgeted(crossing, call.rules):

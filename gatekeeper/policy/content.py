@@ -48,7 +48,7 @@ class Content(Body):
         content = Content(self.request)
         content.body, content.is_whole, content.problem = self.body, self.is_whole, self.problem
         content.most_unpacked, content.unpacked = self.most_unpacked, self.unpacked
-        if self._has_call():  # that outlasts the body
+        if self.has_call():  # that outlasts the body
             content._inspectors = {ModelInspector.name: self.model}
         return content
 
@@ -70,7 +70,7 @@ class Content(Body):
 
     def forget_body(self) -> bool:
         """Drop a body that has been sent, if all that was read of it is a call to a model. Gives True if it has."""
-        if self._itemised - {ModelInspector.name} or not self._has_call():
+        if self._itemised - {ModelInspector.name} or not self.has_call():
             return False
         self.body, self.unpacked, self.is_whole, self._outcomes = b"", None, False, {}
         return True
@@ -174,7 +174,7 @@ class Content(Body):
         inspectors = (self._inspectors or {}).values()
         return {key: value for each in inspectors for key, value in each.failure(status, printable(message)).items()}
 
-    def _has_call(self) -> bool:
+    def has_call(self) -> bool:
         return ModelInspector.name in (self._inspectors or ()) and self.model.call is not None
 
     def _unpack(self) -> Body:
@@ -192,7 +192,7 @@ class Content(Body):
 
     def _combined(self, inspectors: list[Inspector], reads: frozenset[str]) -> list[Item]:
         """For each reading of the body, every combination of one item from each inspector."""
-        is_known = self._has_call() and inspectors == [self.model]
+        is_known = self.has_call() and inspectors == [self.model]
         found = [inspector.items(self if is_known else self.plain(), reads) for inspector in inspectors]
         self._itemised |= {inspector.name for inspector in inspectors}
         if len(found) == 1:

@@ -48,6 +48,16 @@ async def test_computations_take_turns_apart_from_one_sandboxs_large_ones(size, 
     assert ("".join(steps), gc.isenabled()) == (order, True)
 
 
+async def test_further_work_on_an_input_does_not_queue_behind_new_ones():
+    async def request(name):
+        await own.run(lambda: (pause(), steps.append(name)), LARGE)
+        await own.run(lambda: steps.append(name.upper()), LARGE, is_further=True)
+
+    own, steps = computations(), []
+    await asyncio.gather(*map(request, "abc"))
+    assert "".join(steps) == "aAbBcC"
+
+
 @pytest.mark.parametrize("is_cancelled", [True, False])
 async def test_one_that_is_cancelled_or_overdue_is_unwound(is_cancelled):
     def work():

@@ -175,7 +175,7 @@ def test_nothing_leaves_once_a_review_has_ended_the_request(tmp_path, count, is_
 def test_a_request_is_not_written_to_a_connection_that_is_known_to_have_spoken(tmp_path, count):
     async def play():
         async with second_request(tmp_path, BUSY_WAKES) as scene:
-            [[(pooled, _, _)]] = scene.pipeline.pool._idle._idle.values()
+            [pooled] = scene.pipeline.pool._idle._by_age
             await turns(count)
             is_on_its_way = bool(pooled.writer.backlog or arrived(scene.origin))
             pooled.data_received(b"HTTP/1.1 408 Request Timeout\r\nContent-Length: 0\r\n\r\n")
