@@ -22,11 +22,11 @@ SPEEDS: list[tuple[str, Callable[[Any], float], list[str]]] = [
     ("delay", agent_loads.event_delay, ["model calls", "direct", "nginx"]),
     ("prompt", agent_loads.cpu_per_prompt, ["model calls", "nginx"]),
     ("download", loads.cpu_per_gibibyte, ["terminated", "nginx", "brokered"]),
-    ("upload", agent_loads.cpu_per_upload, ["brokered uploads", "nginx"]),
+    ("upload", agent_loads.cpu_per_upload, ["plain rule", "nginx"]),
     ("gzip", agent_loads.cpu_per_text, ["compressed", "brokered"]),
     ("handshakes", agent_loads.cpu_of_connections, ["brokered", "nginx"]),
-    ("npm", agent_loads.npm_install, ["brokered", "direct"]),
-    ("uv", agent_loads.uv_sync, ["brokered", "direct"]),
+    ("npm", agent_loads.npm_install, ["plain rule", "direct"]),
+    ("uv", agent_loads.uv_sync, ["plain rule", "direct"]),
     (
         "rate",
         loads.requests_per_second,
@@ -59,7 +59,7 @@ def setups(stage: Stage) -> dict[str, Callable[[], AbstractContextManager[Any]]]
     return {
         "terminated": partial(ours, subjects.TERMINATED),
         "brokered": partial(ours, subjects.BROKERED),
-        "brokered uploads": partial(ours, "methods: [GET, PUT], credential: key"),
+        "plain rule": partial(ours, "methods: [GET, PUT], credential: key"),
         "model calls": partial(ours, subjects.MODEL_CALLS),
         "compressed": partial(subjects.compressing, stage),
         "direct": partial(nullcontext, subjects.direct(stage)),
