@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import re
+import resource
 import shutil
 import signal
 from array import array
@@ -37,6 +39,11 @@ CONFIG = """
       - {name: deploys, hosts: [deploy.forge.test], action: ask}
 """
 WORKERS = ("proxy", "broker", "control")
+MOST_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+
+
+def with_few_files():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, MOST_FILES))
 
 
 def memory_holds(pid, wanted: bytes) -> bool:
@@ -112,7 +119,7 @@ def test_each_worker_holds_only_what_it_needs(serve, world):
 
 
 def test_a_private_runs_forked_workers_share_no_secret_and_die_with_the_supervisor(gatekeeper, world):
-    box = gatekeeper.sandbox("-c", gatekeeper.config(CONFIG))
+    box = gatekeeper.sandbox("-c", gatekeeper.config(CONFIG), preexec_fn=with_few_files)
     assert box.get("https://api.forge.test/").status == 200
     assert world.forge.requests[0].headers["Authorization"] == f"Bearer {TOKEN}"
     named = {status_of(pid)["Name"]: pid for pid in descendants(box.process.pid)}
@@ -125,7 +132,8 @@ def test_a_private_runs_forked_workers_share_no_secret_and_die_with_the_supervis
     assert [role for role in WORKERS if memory_holds(pids[role], grant_key)] == ["control"]
     links = [Path(f"/proc/{pid}/fd/0").readlink() for pid in pids.values()]
     for link, pid in zip(links, pids.values(), strict=True):
-        assert (capabilities(pid), status_of(pid)["Seccomp"]) == ({0}, "2")
+        assert (capabilities(pid), status_of(pid)["Seccomp"], status_of(pid)["Umask"]) == ({0}, "2", "0077")
+        assert re.search(rf"Max open files +{MOST_FILES} ", Path(f"/proc/{pid}/limits").read_text())
         assert set(links) & set(open_files(pid)) == {link}
 
     os.kill(pids["broker"], signal.SIGKILL)

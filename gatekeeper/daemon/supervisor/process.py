@@ -3,15 +3,13 @@
 import asyncio
 import logging
 import os
-import resource
-import signal
 import socket
 from collections.abc import Sequence
 
 from gatekeeper.core import limits
 from gatekeeper.core.tasks import until_readable
 from gatekeeper.core.text import printable
-from gatekeeper.daemon.supervisor.spawning import Spawn, execute
+from gatekeeper.daemon.supervisor.spawning import Spawn, execute, set_what_workers_inherit
 from gatekeeper.ipc.channel import Channel, Handlers
 from gatekeeper.ipc.messages.supervisor import Role
 from gatekeeper.ipc.wire import CallFailed, Done, Message
@@ -84,11 +82,8 @@ class WorkerProcess:
 
 
 def prepare_to_supervise() -> None:
-    os.umask(0o077)
+    set_what_workers_inherit()
     logging.basicConfig(format="gatekeeper: %(message)s")
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until it can reload
 
 
 def say(text: str) -> None:

@@ -1,6 +1,7 @@
 """The two ways to start a worker. Neither forks the supervisor, so nothing of its environment is in their memory."""
 
 import os
+import resource
 import signal
 import socket
 import subprocess
@@ -32,6 +33,13 @@ class Child(Protocol):
 type Spawn = Callable[[str, Sequence[str], Descriptor, Descriptor], Child]
 
 
+def set_what_workers_inherit() -> None:
+    os.umask(0o077)
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # in the supervisor, until it can reload
+
+
 def execute(module: str, arguments: Sequence[str], link: Descriptor, output: Descriptor) -> Child:
     return subprocess.Popen(
         [sys.executable, "-P", "-S", "-m", module, *arguments],
@@ -48,6 +56,7 @@ class Forker:
     """The supervisor's end of `daemon.forker`. Make it early: that process imports while this one does."""
 
     def __init__(self) -> None:
+        set_what_workers_inherit()
         near, far = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._client = Client(near)
         self._process = execute("gatekeeper.daemon.forker", (), Descriptor(far.detach()), Descriptor(os.dup(2)))
