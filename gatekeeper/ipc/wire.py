@@ -7,6 +7,7 @@ differ.
 
 import socket
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, Literal
 
 import msgspec
@@ -147,14 +148,9 @@ class Packet:
         return reply
 
 
-class _Buffer(threading.local):
-    """Each thread has its own, since the Python API may be called from several."""
-
-    def __init__(self) -> None:
-        self.view = memoryview(bytearray(limits.MESSAGE_BYTES))
-
-
-_buffer = _Buffer()
+@cache
+def _buffer() -> memoryview:
+    return memoryview(bytearray(limits.MESSAGE_BYTES))
 
 
 def _decode(data: bytes, expected: Any, **hooks: Any) -> Any:
