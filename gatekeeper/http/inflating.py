@@ -34,7 +34,7 @@ class Inflated(BodyFilter):
         inflater, piece = self._inflater, self._unread[:_INPUT_BYTES]
         try:
             data = inflater.decompress(piece, limits.STREAM_BUFFER_BYTES)
-        except zlib_ng.error:
+        except zlib_ng.error:  # type: ignore[misc]  # its stub says that this is an instance
             raise UpstreamFailed("the server's compressed response cannot be read") from None
         left = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
         self._unread = self._unread[len(piece) - len(left) :] or memoryview(b"")  # an empty view would keep the bytes
