@@ -1,5 +1,6 @@
 """Mistakes in the rules and credentials for PostgreSQL that involve more than one key."""
 
+import re
 from collections.abc import Iterator
 
 from gatekeeper.config.problems import Findings
@@ -8,6 +9,7 @@ from gatekeeper.policy.rules.rule import Rule
 
 _FOR_HTTP = ("methods", "paths", "git", "tls", "allow_body", "websocket", "http2", "pull_requests", "packages")
 _FOR_HTTP_CREDENTIALS = ("keep_cookies", "strip_headers", "strip_parameters")
+_PASSWORD = re.compile(r"://[^/:]*:([^@]+)@|\bpassword *= *([^\s&;]+)", re.IGNORECASE)
 
 
 def check_postgres_rule(rule: Rule, config: schema.Config) -> Iterator[tuple[str, str]]:
@@ -48,3 +50,8 @@ def _check_credential(spec: schema.Credential) -> Iterator[tuple[str, str]]:
     if (spec.env or "").endswith(("_URL", "_URI", "_DSN")) and spec.placeholder is None:
         url = f"postgresql://{spec.username}@{spec.hosts[0]}/DATABASE"
         yield "env", f"would hold a password alone; give the whole URL, as in `placeholder: {url}`"
+    if any("placeholder" not in "".join(found).lower() for found in _PASSWORD.findall(spec.placeholder or "")):
+        yield (
+            "placeholder",
+            "has a password, which the sandbox would see; leave it out, or write `gk-placeholder` there",
+        )

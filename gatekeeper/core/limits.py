@@ -38,7 +38,7 @@ GRPC_MESSAGE_BYTES = 4 * MIB  # a compressed one that is scrubbed; what a gRPC c
 POSTGRES_STARTUP_BYTES = 10_000  # the server's own limit
 POSTGRES_NAME_BYTES = 63  # the server cuts a longer name of a role or a database
 POSTGRES_LOGIN_BYTES = 64 * KIB  # of a server's message during a login, and of all that follow the authentication
-SCRAM_ITERATIONS = 100_000  # they hold up the broker; PostgreSQL's default is 4,096
+SCRAM_ITERATIONS = 100_000  # PostgreSQL's default is 4,096
 
 # A body that a rule reads. These bound the time and the memory that parsing takes.
 JSON_VALUES = 200_000

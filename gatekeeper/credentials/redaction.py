@@ -8,7 +8,7 @@ is compared with only one value in a file from a launcher that does not own the 
 import base64
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -28,6 +28,7 @@ class Replacement(NamedTuple):
     secrets: tuple[bytes, ...] | None  # None if its source cannot be read now
     variables: tuple[str, ...] = ()  # the names under which a file is likely to hold it
     leads: tuple[bytes, ...] = ()  # what stands before it in a URL's path, where it need not start a word
+    find: Callable[[bytes], Iterable[Span]] | None = None  # more places, known by what surrounds them alone
 
 
 def redacted(data: bytes, replacements: Sequence[Replacement], *, is_owner: bool) -> bytes | None:
@@ -45,6 +46,8 @@ def redacted(data: bytes, replacements: Sequence[Replacement], *, is_owner: bool
 
 def _places(data: bytes, values: list[tuple[str, Span]], replacement: Replacement, is_owner: bool) -> Iterator[Span]:
     own = [(start, end) for name, (start, end) in values if name in replacement.variables and start < end]
+    if replacement.find is not None:
+        yield from replacement.find(data)
     if replacement.secrets is None:
         yield from own
     for secret in replacement.secrets or ():

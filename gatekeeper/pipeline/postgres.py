@@ -3,7 +3,7 @@
 import time
 from contextlib import suppress
 
-from gatekeeper.core.errors import ClientFailed
+from gatekeeper.core.errors import ClientFailed, UpstreamFailed
 from gatekeeper.net.stream import Stream
 from gatekeeper.pipeline.crossing import INTERNAL_ERROR, Crossing, is_expected
 from gatekeeper.policy.logins import Login
@@ -75,13 +75,18 @@ def answer(client: Stream, error: Exception, *, has_logged_in: bool = False) -> 
     """End a connection with an error that the client prints.
 
     A login's error comes after the word that authentication is over. Before that, libpq would take it for a reason to
-    connect again with or without TLS, and so be judged and held twice.
+    connect again with or without TLS, and so be judged and held twice. The exception is a server that cannot be
+    had: only an error before that word makes libpq try its next host, and pg_isready fail.
     """
+    code, text = messages.CONNECTION_FAILURE, str(error) if is_expected(error) else INTERNAL_ERROR
     if isinstance(error, Refused):
         code, text = messages.INSUFFICIENT_PRIVILEGE, f"{error.verdict.reason}. {error.verdict.next or ''}".rstrip()
-    else:
-        code = error.code if isinstance(error, messages.ServerError) else messages.CONNECTION_FAILURE
-        text = str(error) if is_expected(error) else INTERNAL_ERROR
-    client.writer.write((b"" if has_logged_in else bytes(messages.AUTHENTICATED)) + bytes(messages.fatal(code, text)))
+    elif isinstance(error, messages.ServerError):
+        code = error.code
+    elif isinstance(error, UpstreamFailed) and not has_logged_in:
+        code = messages.CANNOT_CONNECT_NOW
+    if not has_logged_in and code != messages.CANNOT_CONNECT_NOW:
+        client.writer.write(bytes(messages.AUTHENTICATED))
+    client.writer.write(bytes(messages.fatal(code, text)))
     with suppress(ClientFailed):
         client.writer.send()

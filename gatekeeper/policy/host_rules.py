@@ -248,9 +248,10 @@ class HostRules:
 
     def idle_timeout(self, verdict: Verdict) -> float:
         """How long a server may say nothing: the longest that a deciding rule allows."""
+        default = math.inf if self.is_postgres else limits.IDLE_SECONDS  # LISTEN and pools wait for days
         if not self._timeouts:
-            return limits.IDLE_SECONDS
-        return max(self._timeouts.get(name, limits.IDLE_SECONDS) for name in verdict.rules)
+            return default
+        return max(self._timeouts.get(name, default) for name in verdict.rules)
 
 
 def _waived(refused: Verdict, otherwise: Verdict) -> Verdict:

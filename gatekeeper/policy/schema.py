@@ -421,7 +421,8 @@ class Rule(Section, frozen=True):
     http2: bool = False  #: Prefer HTTP/2 where TLS is terminated
     connect_to: Annotated[str, values.connect_to] | None = None  #: Connect here, or to `localhost`; no look-up
     connect_timeout: Duration | None = None  #: For reaching the server: by default `10s`, at most `2m`
-    idle_timeout: Duration | None = None  #: How long a server or a tunnel may be silent; by default `1h`
+    #: How long a server or a tunnel may be silent; by default `1h`, and without limit for PostgreSQL
+    idle_timeout: Duration | None = None
     private: Ranges = ()  #: As `upstream.private`, for this rule only
     budget: Budget | None = None  #: What may be sent, and spent on models
     expires: Annotated[str, rule_values.expiry] | None = None  #: When the rule stops applying

@@ -3,14 +3,17 @@
 The password never leaves, and the server must prove that it knows it. Nothing of the exchange is given to the caller.
 """
 
+import re
 import ssl
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from scramp import ScramClient, ScramException
 
 from gatekeeper.core import limits
 from gatekeeper.core.errors import UpstreamFailed
+from gatekeeper.core.pacing import aside
 from gatekeeper.net.stream import Stream
 from gatekeeper.postgres import messages, startup
 from gatekeeper.postgres.messages import Message, ServerError
@@ -20,6 +23,7 @@ _OTHER_METHODS = {_OK: "no password", 3: "the password in clear", 5: "an MD5 has
 _PLAIN, _BOUND = "SCRAM-SHA-256", "SCRAM-SHA-256-PLUS"
 _USER = "gatekeeper"  # the server ignores SCRAM's name, and takes the start-up packet's
 _RESPONSE = b"p"
+_ITERATIONS = range(4096, limits.SCRAM_ITERATIONS + 1)  # RFC 7677 asks for no fewer
 _GREETING = (messages.PARAMETER, messages.NOTICE, messages.KEY_DATA, messages.READY)
 
 
@@ -56,10 +60,15 @@ async def _authenticate(server: Stream, offered: list[str], password: bytes, dea
     first = scram.get_client_first().encode()
     initial = scram.mechanism_name.encode() + b"\0" + len(first).to_bytes(4) + first
     await messages.send(server, bytes(Message(_RESPONSE, initial)))
-    scram.set_server_first(await _step(server, _SASL_CONTINUE, deadline))
-    if int(scram.iterations) > limits.SCRAM_ITERATIONS:  # a role can choose the number, along with a new password
-        raise UpstreamFailed(f"the server asks for more than {limits.SCRAM_ITERATIONS} iterations of SCRAM")
-    await messages.send(server, bytes(Message(_RESPONSE, scram.get_client_final().encode())))
+    challenge = await _step(server, _SASL_CONTINUE, deadline)
+    for count in map(int, re.findall(r",i=([0-9]+)", challenge)):
+        if count not in _ITERATIONS:  # a role can choose the number, along with a new password
+            bound = f"fewer than {_ITERATIONS[0]}" if count < _ITERATIONS[0] else f"more than {_ITERATIONS[-1]}"
+            raise UpstreamFailed(f"the server asks for {bound} iterations of SCRAM")
+    scram.set_server_first(challenge)
+    # As a large input is judged: on a thread, and one at a time for each sandbox.
+    proof = await server.quotas.computations.run(partial(aside, scram.get_client_final), limits.SMALL_INPUT_BYTES)
+    await messages.send(server, bytes(Message(_RESPONSE, proof.encode())))
     scram.set_server_final(await _step(server, _SASL_FINAL, deadline))
     await _step(server, _OK, deadline)
 

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from gatekeeper.core.errors import UpstreamFailed
+from gatekeeper.core.errors import PeerFailed, UpstreamFailed
 from gatekeeper.net.fairness import spawn
 from gatekeeper.net.stream import Counters, Stream
 from gatekeeper.postgres.messages import READY, Message
@@ -36,6 +36,10 @@ class Relay:
             # A server that takes no more may have said why.
             is_over = sending.done() and not isinstance(sending.exception(), UpstreamFailed)
             await (sending if is_over else receiving)
+        except PeerFailed as error:
+            if error.timed_out:  # whichever side noticed first
+                raise UpstreamFailed("the session was silent for longer than its rule's `idle_timeout`") from None
+            raise
         finally:
             for task in tasks:
                 if not task.cancel() and not task.cancelled():

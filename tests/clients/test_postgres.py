@@ -180,6 +180,16 @@ def test_pg_dump_works_under_each_mode_and_in_parallel(start):
     assert "\nfirst\n" in sandbox.succeeds("/pg/bin/pg_restore -f - /tmp/dump").stdout
 
 
+def test_a_server_that_is_down_is_not_ready_and_the_next_host_is_tried(start):
+    sandbox = start(RULES.replace(f"hosts: [{HOST}]", f"hosts: [{HOST}], ports: [5432, 5433]"))
+    ready = f"/pg/bin/pg_isready -h {HOST} -U reader -d app -p"
+    assert "accepting" in sandbox.succeeds(f"{ready} 5432").stdout
+    assert "rejecting" in sandbox.fails(f"{ready} 5433").stdout
+    assert sandbox.fails(psql(query="port=5433")).stderr.count("Connection refused") == 1
+    both = f"postgresql://reader@{HOST}:5433,{HOST}:5432/app -Atc 'table notes'"
+    assert sandbox.succeeds(f"/pg/bin/psql {both} && psql {both}").stdout == "first\nfirst\n"
+
+
 def test_a_refusal_is_printed_once_and_nothing_reaches_the_server(start, server):
     sandbox, before = start(), server.arrivals()
     refusals = {

@@ -74,9 +74,9 @@ class Server:
                 return
             sock.sendall(b"S")
             with self.context.wrap_socket(sock, server_side=True) as secure:
-                self._session(secure)
+                self.session(secure)
 
-    def _session(self, sock):
+    def session(self, sock):
         self.received.append(packet := with_length(read_packet(sock)))
         if packet[4:8] == cancel(b"")[4:8]:
             return
@@ -103,7 +103,7 @@ class Server:
         sock.sendall(authentication(10, b"SCRAM-SHA-256\0\0"))
         scram.set_client_first(self._response(sock).partition(b"\0")[2][4:].decode())
         first = scram.get_server_first()
-        sock.sendall(authentication(11, (first + "000" if self.fault == "costly" else first).encode()))
+        sock.sendall(authentication(11, {"costly": first + "000", "cheap": first[:-1]}.get(self.fault, first).encode()))
         scram.set_client_final(self._response(sock).decode())
         proof = "v=" + "A" * 43 + "=" if self.fault == "wrong proof" else scram.get_server_final()
         sock.sendall((b"" if self.fault == "no proof" else authentication(12, proof.encode())) + authentication(0))

@@ -1,5 +1,7 @@
 """The rules for PostgreSQL."""
 
+import math
+
 import pytest
 
 from gatekeeper.config.load import load
@@ -65,6 +67,12 @@ def test_an_ask_follows_to_another_port_but_a_credential_does_not(policy_of):
     assert policy.compiled.config.credentials["rw"].ports == (5432,)
 
 
+def test_a_session_may_be_silent_for_ever_unless_its_rule_says_otherwise(policy_of):
+    rules = policy_of(READ, f"{OWN}, idle_timeout: 1m").for_host("db.test", 5432)
+    verdicts = [rules.judge_login(Login("app", user), 0) for user in ("reader", "owner")]
+    assert list(map(rules.idle_timeout, verdicts)) == [math.inf, 60]
+
+
 def test_observing_gives_no_credential(policy_of):
     policy = policy_of(READ, top=CREDENTIALS + "mode: observe\n")
     assert (outcome(policy, "reader"), outcome(policy, "owner")) == ("allow ro", "deny")
@@ -120,10 +128,28 @@ def test_a_credential_that_cannot_work_is_an_error(policy_of, keys, cause):
         policy_of(READ, top=f"credentials:\n  ro: {{type: postgres, from: env:A, hosts: [db.test], {keys}}}\n")
 
 
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgresql://a:{}@db.test:5432/app",
+        "postgres://db.test:5432/app?user=a&password={}",
+        "host=db.test password = {} user=a",
+        "Host=db.test;Password={};Username=a",
+    ],
+)
+def test_a_placeholder_must_not_hold_a_real_password(policy_of, url):
+    top = "credentials:\n  ro: {type: postgres, username: a, from: env:A, hosts: [db.test], "
+    top += "env: DB_URL, placeholder: '%s'}\n"
+    assert outcome(policy_of(READ, top=top % url.format("gk-placeholder")), "a") == "allow ro"
+    with pytest.raises(UsageError, match="has a password") as raised:
+        policy_of(READ, top=top % url.format("s3cr/et"))
+    assert "s3cr" not in str(raised.value)
+
+
 def test_a_source_holds_the_password_alone():
     spec = schema.Credential("env:A", ("db.test",), type="postgres", username="a")
     for password in (b"correct horse, battery", b"a:b=c#d;", b"12:34:56:78:90"):
-        mistakes.check((), password, spec)
+        mistakes.check(("credentials", "ro", "from"), password, spec)
     for text in (b"postgresql://a:b@db.test/c", b"host=db.test password=b", b"db.test:5432:c:a:b", b"PGPASSWORD=b"):
         with pytest.raises(SecretUnavailable, match="the secret alone"):
-            mistakes.check((), text, spec)
+            mistakes.check(("credentials", "ro", "from"), text, spec)

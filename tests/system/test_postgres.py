@@ -1,6 +1,7 @@
 """Logins to PostgreSQL, between a client and a server that are both written by hand and may both misbehave."""
 
 import re
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -39,7 +40,8 @@ def log_in(box, packet=HELLO, host=HOST, port=5432):
 def error_of(box, *arguments, **where):
     sock, said = log_in(box, *arguments, **where)
     with sock:
-        assert said.keys() == {b"R", b"E"} and said[b"R"] == bytes(4) and read_to_end(sock) == b""
+        assert said.keys() <= {b"R", b"E"} and read_to_end(sock) == b""
+    assert said.get(b"R") == (None if b"\0C57P03\0" in said[b"E"] else bytes(4))
     return said[b"E"].decode()
 
 
@@ -51,6 +53,7 @@ def test_a_server_that_does_not_prove_itself_gets_no_password_and_no_session(ser
         "md5": "asks for an MD5 hash",
         "trust": "asks for no password",
         "costly": "more than 100000 iterations",
+        "cheap": "fewer than 4096 iterations",
         "no proof": "left out a step",
         "wrong proof": "is not valid",
         "asks again": "out of place",
@@ -117,3 +120,34 @@ def test_a_client_is_told_what_is_not_spoken_and_what_its_budget_stops(server, d
             eventually(lambda: daemon.violations(rule="db"))
     assert sum(map(len, server.received)) <= 100 * 1024
     assert len(daemon.violations()) == 5
+
+
+def test_a_silent_session_is_told_that_its_idle_timeout_ended_it(server, serve):
+    daemon = serve(CONFIG.replace("budget:", "idle_timeout: 1s, budget:"))
+    sock, _ = log_in(daemon.sandbox())
+    with sock:
+        assert b"its rule's `idle_timeout`" in read_login(sock)[b"E"] and read_to_end(sock) == b""
+    assert "idle_timeout" in eventually(lambda: daemon.outcomes(kind="postgres"))[0]["error"]
+
+
+def test_a_session_ends_when_its_rule_expires(server, daemon, box):
+    sock, _ = log_in(box)
+    with sock:
+        soon = (datetime.now(UTC) + timedelta(seconds=3)).strftime("%Y-%m-%dT%H:%M:%SZ")
+        assert daemon.reload(CONFIG.replace("budget:", f"expires: '{soon}', budget:")).returncode == 0
+        assert b"gatekeeper: " in read_login(sock)[b"E"] and read_to_end(sock) == b""
+    assert "C42501" in error_of(box) and server.connections == 1
+
+
+def test_one_approval_lets_one_of_many_logins_at_once_through(server, serve):
+    daemon = serve(CONFIG.replace("budget:", "action: ask, budget:"))
+    box = daemon.sandbox()
+    assert "needs approval" in error_of(box)
+    daemon.approve(daemon.approvals()[0]["id"])
+    socks = [box.connect(HOST, 5432) for _ in range(8)]
+    for sock in socks:
+        sock.sendall(HELLO)
+    logged_in = [b"Z" in read_login(sock) for sock in socks]
+    for sock in socks:
+        sock.close()
+    assert sum(logged_in) == server.connections == 1

@@ -1,6 +1,7 @@
 """The proxy's part in a connection to PostgreSQL: it ends the client's TLS, and hands what is inside to the broker."""
 
 import asyncio
+import math
 import socket
 from contextlib import suppress
 from typing import TypeGuard
@@ -125,15 +126,12 @@ class PostgresBroker:
     async def serve(self, crossing: PostgresCrossing) -> None:
         crossing.task = None  # the broker ends it if the rules turn against it
         lane = await self._open(crossing)
-        # The broker's own timeouts come first, so that it can say what happened.
-        idle = max((rule.spec.idle_timeout or 0 for rule in crossing.host_rules.rules), default=0)
-        patience = max(idle, limits.IDLE_SECONDS, limits.LONGEST_HOLD_SECONDS) + limits.DIAL_SECONDS
         try:
             lane.writer.write(crossing.packet)
             lane.writer.send()
             crossing.owes_record = False
             with suppress(PeerFailed):
-                await Relay(crossing.client, lane, crossing).run(patience)
+                await Relay(crossing.client, lane, crossing).run(math.inf)  # the timeouts are the broker's
         finally:
             lane.close()
 
