@@ -116,6 +116,11 @@ def batch(value: Any) -> list[Any]:
     return items
 
 
+def children(values: Iterable[Any]) -> list[Any]:
+    """The items of the lists and the values of the objects among some parsed values, in no set order."""
+    return gc.get_referents(*values)  # several times as fast as a loop
+
+
 def _has_miscased(value: Any, spellings: Mapping[str, str]) -> bool:
     return any(spellings.get(key.casefold(), key) != key for _, values in _walk(value) for key in _keys_in(values))
 
@@ -127,9 +132,7 @@ def _walk(value: Any) -> Iterator[tuple[int, tuple[Any, ...]]]:
         following = []
         for values in batches(level):
             yield depth, values
-            following += gc.get_referents(
-                *values
-            )  # lists' items and objects' values, far faster than a loop finds them
+            following += children(values)
         level, depth = following, depth + 1
 
 

@@ -15,6 +15,7 @@ from gatekeeper.core.pacing import batches, paced, pause
 from gatekeeper.policy.inspectors import Unreadable
 from gatekeeper.policy.inspectors.model.routes import Api, Route
 from gatekeeper.policy.inspectors.model.tools import LONGEST_WORD, always_searches, folded, kinds_of, unknown
+from gatekeeper.policy.inspectors.strict_json import children
 
 PROVIDERS_CHOICE = "default"  # among the names: the fallback that Anthropic picks for `fallbacks: "default"`
 
@@ -168,23 +169,27 @@ class _Findings:
 
     def _search(self, pending: list[Any]) -> None:
         """Go through some values and all that is in them. Most of a long prompt's cost is in this loop."""
-        plain = set[str]()  # the keys so far that have no role
         while pending:
             level, pending = pending, []
             for values in batches(level):
-                for value in [value for value in values if type(value) is not str]:
-                    if (kind := type(value)) is list:
-                        pending += value
-                    elif kind is dict and plain.issuperset(value):
-                        pending += value.values()
-                    elif kind is dict:
-                        for key, item in paced(value.items()):
-                            if key in plain or len(key) > LONGEST_WORD or (role := _role(key)) is None:
-                                plain.add(key)
-                                pending.append(item)
-                            elif role != "input" or value.get("type") not in _TOOL_CALLS:
-                                pending.append(self._member(role, item, value))
-                        pause()
+                keys = set[str]().union(*[value for value in values if type(value) is dict])
+                roles = {key: role for key in paced(keys) if len(key) <= LONGEST_WORD and (role := _role(key))}
+                pending += self._read_roles(values, roles) if roles else children(values)
+
+    def _read_roles(self, values: Iterable[Any], roles: dict[str, _Role]) -> list[Any]:
+        """Note the members of some values whose keys have these roles. Gives what is left to search in the values."""
+        plain, rest, has_none = [], [], set(roles).isdisjoint
+        for value in values:
+            if type(value) is not dict or has_none(value):
+                plain.append(value)
+                continue
+            pause()
+            for key, item in paced(value.items()):
+                if key not in roles:
+                    rest.append(item)
+                elif roles[key] != "input" or value.get("type") not in _TOOL_CALLS:
+                    rest.append(self._member(roles[key], item, value))
+        return rest + children(plain)
 
     def _member(self, role: _Role, item: Any, holder: dict[str, Any]) -> Any:
         """Note a member whose key has a meaning. Gives what is left to search of it."""
