@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bench import agent_loads, loads, mirror, prompts, report, subjects
+from bench import agent_loads, launches, loads, mirror, prompts, report, subjects
 from bench.chart import chart
 from bench.stage import NAME, Stage
 
@@ -119,7 +119,7 @@ def measure(stage: Stage, rounds: int, only: list[str] | None) -> report.Results
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", action="append", choices=[figure for figure, _, _ in SPEEDS + SIZES])
+    parser.add_argument("--only", action="append", choices=[*(figure for figure, _, _ in SPEEDS + SIZES), "launches"])
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the request rates, as SVG")
     options = parser.parse_args()
     os.environ["PATH"] = f"{subjects.RUNSC_FOLDER}:{os.environ['PATH']}"
@@ -127,7 +127,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="gatekeeper-bench-") as folder, (stage := Stage(Path(folder))).server():
         add_files(stage)
         results = dict(measure(stage, options.rounds, options.only))
-    print("\n".join(report.lines(results)))
+        print("\n".join(report.lines(results)))
+        if "launches" in (options.only or ["launches"]):
+            print("", *launches.lines(stage), sep="\n")
     if options.chart:
         options.chart.write_text(chart("HTTPS requests a second, on one core", report.rates(results)))
 

@@ -1,9 +1,7 @@
-"""The memory of `run` while its command only waits: joined, and with a daemon of its own. Run it as root."""
+"""The memory of `run` while its command only waits: joined, and with a daemon of its own."""
 
-import argparse
 import os
 import subprocess
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -60,13 +58,3 @@ def lines(stage: Stage) -> Iterator[str]:
         sizes = measure(stage)
         parts = ", ".join(f"{name} {size:.1f}" for name, size in sizes.items())
         yield f"| {title} | {sum(sizes.values()):.1f} | {parts} |"
-
-
-def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    with tempfile.TemporaryDirectory(prefix="gatekeeper-bench-") as folder, (stage := Stage(Path(folder))).server():
-        print("\n".join(lines(stage)))
-
-
-if __name__ == "__main__":
-    main()
