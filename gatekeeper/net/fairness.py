@@ -46,7 +46,7 @@ class CpuBudget:
         self.is_spent = False
         self.neighbourhood = _Neighbourhood()  # its loop's, once it has had a task
         self._tasks = 0
-        self._owed = self._updated_at = 0.0
+        self._owed = self._updated_at = self._lately = 0.0
         self._queue: dict[object, asyncio.Future[None]] = {}
         self._is_waking = False
 
@@ -77,6 +77,8 @@ class CpuBudget:
         left = self._owed - (began - self._updated_at)
         self._updated_at = now = time.perf_counter()
         self._owed = owed = now - began + (left if left > 0 else 0)
+        if self.neighbourhood.busy > 1:
+            self._owed = owed = max(owed, self._add_to_turn(now - began))
         if owed > limits.CPU_SLICE_SECONDS and not self.is_spent:
             self.is_spent = True
             asyncio.get_running_loop().call_soon(self._repay)
@@ -93,6 +95,13 @@ class CpuBudget:
 
     def dequeue(self, waiter: object) -> None:
         del self._queue[waiter]
+
+    def _add_to_turn(self, seconds: float) -> float:
+        """Its time in this turn of the loop, and a little before. The gaps in one turn are of no use to others."""
+        before, self._lately = self._lately, self._lately + seconds
+        if before <= _TURN_SECONDS < self._lately:
+            asyncio.get_running_loop().call_soon(setattr, self, "_lately", 0.0)
+        return self._lately
 
     def _repay(self) -> None:
         before, self._updated_at = self._updated_at, time.perf_counter()

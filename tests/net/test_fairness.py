@@ -223,6 +223,23 @@ async def test_short_steps_add_up_while_another_sandbox_has_a_task(monkeypatch, 
     await neighbour
 
 
+async def test_gaps_between_the_steps_of_one_turn_repay_nothing(monkeypatch):
+    clock, cpu, done = SimpleNamespace(now=0), CpuBudget(), asyncio.Event()
+    monkeypatch.setattr(fairness, "time", SimpleNamespace(perf_counter=lambda: clock.now, thread_time=lambda: 0))
+    monkeypatch.setattr(limits, "CPU_SLICE_SECONDS", 0.005)
+    tasks, is_spent = [start(each, done.wait()) for each in (cpu, CpuBudget())], []
+    for turns_between in (1, 0):
+        for _ in range(10):
+            clock.now += 0.003
+            cpu.charge(clock.now - 0.001)
+            for _ in range(turns_between):
+                await turns(1)
+        is_spent.append(cpu.is_spent)
+    done.set()
+    await asyncio.gather(*tasks)
+    assert is_spent == [False, True]
+
+
 async def test_waiting_tasks_are_not_all_woken_for_each_slice(monkeypatch):
     async def work():
         spend(cpu, 0.001)

@@ -131,6 +131,7 @@ class Resolver:
         for taken in range(most):
             if self._is_busy:
                 return taken
+            began = time.perf_counter()
             try:
                 packet, ancillary, _, client = self._udp.recvmsg(limits.DNS_QUERY_BYTES, _PKTINFO_SPACE)
             except OSError:
@@ -141,9 +142,8 @@ class Resolver:
             elif len(self._tasks) < limits.PENDING_QUERIES:
                 self._tasks.start(self._cpu.run(self._answer_datagram(packet, asked_at, client)))
             else:
-                began = time.perf_counter()
                 self._judge_only(packet)
-                self._cpu.charge(began)
+            self._cpu.charge(began)
         self._record_drops()
         return most
 
