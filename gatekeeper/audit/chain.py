@@ -94,15 +94,15 @@ class Authenticator:
 
         The lines lack their line breaks, and have no `mishaps`.
         """
-        seq, previous, states, writer_in_line = last.seq, last.mac, self._states, _WRITER.match
+        seq, previous, states, signed = last.seq, last.mac, self._states, 1 - _MAC_FIELD
         for line in lines:
-            if (match := writer_in_line(line)) is None:
-                break
-            if (known := states.get(match[1])) is None:
+            if (known := states.get(start := line[: line.find(b"-") + 1])) is None:
+                if (match := _WRITER.fullmatch(start)) is None:
+                    break
                 key = writer_key(self._key, match[1].decode())
-                known = states[match[1]] = Signer(key).keyed.copy, int(match[2], 16)
+                known = states[start] = Signer(key).keyed.copy, int(match[2], 16)
             state = known[0]()
-            state.update(previous + line[: 1 - _MAC_FIELD])
+            state.update(previous + line[:signed])
             mac = hexlify(state.digest())
             if seq < known[1] or not line.endswith(b',"seq":%d,"mac":"%b"}' % (seq + 1, mac)):
                 break

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from gatekeeper.audit import archive
-from gatekeeper.audit.archive import UNKNOWN, RecordFile
+from gatekeeper.audit.archive import UNKNOWN, DamagedArchive, RecordFile
 from gatekeeper.config.state_dir import StateDir, last_seq_of
 from gatekeeper.core import limits
 
@@ -162,21 +162,28 @@ def _pieces(state: StateDir, current: Path, wanted: Wanted, *, follow: bool) -> 
     followed: dict[bytes, int] = {}  # how much has been read of a file that was current, by its first bytes
     while True:
         file, paths = open_all(state, current)
+        unreadable: list[str] = []  # they must not hide the files after them
         for path in paths:
             if last_seq_of(path) > done:
-                with suppress(FileNotFoundError):  # it has been pruned
+                try:
                     rotated = RecordFile.open(path)
                     offset = followed.pop(rotated.read(_KNOWN_BY_BYTES, 0), 0) if followed else 0
                     for piece in _narrowed(rotated, offset, wanted):
                         wanted = wanted._replace(since="")
                         yield piece
+                except FileNotFoundError:  # it has been pruned
+                    pass
+                except DamagedArchive as error:
+                    unreadable.append(str(error))
                 done = last_seq_of(path)
-        if file is not None and follow:
+        if file is not None and follow and not unreadable:
             offset = yield from _growing(file, wanted.since)
             followed[file.read(_KNOWN_BY_BYTES, 0)] = offset
             wanted = wanted._replace(since="")
         elif file is not None:
             yield from _narrowed(file, 0, wanted)
+        if unreadable:
+            raise DamagedArchive("\n".join(unreadable))
         if not follow:
             return
         time.sleep(_POLL_SECONDS)

@@ -1,6 +1,7 @@
 """`status`, `reload` and `ca`: managing a daemon while it runs."""
 
 import sys
+import time
 from collections import Counter
 from contextlib import suppress
 from typing import cast
@@ -20,6 +21,8 @@ from gatekeeper.ipc.messages.export import ExportState
 from gatekeeper.ipc.messages.launch import as_utf8
 from gatekeeper.linux.ownership import sudo_user
 
+_STATUS_SECONDS = 20.0  # less than it takes to replace a silent worker
+
 
 def connect(state: StateDir) -> Client:
     """A connection to the `serve` that the caller would join."""
@@ -35,7 +38,7 @@ def status(as_json: bool, state: StateDir) -> None:
     """Say whether the host's daemon is ready, and if not, why. Exits 0 if it is, else 1."""
     try:
         with connect(state) as client:
-            found = client.call(GetStatus(), Status)
+            found = _status_from(client)
             marks = Counter(sorted(mark for row in sandboxes.listed(client) for mark in row.sandbox.marks))
     except GatekeeperError:
         if as_json:
@@ -71,6 +74,16 @@ def status(as_json: bool, state: StateDir) -> None:
         for process in found.processes:
             say(f"{process.role:<11} pid {process.pid}", *(f"  {problem}" for problem in process.problems))
     sys.exit(0 if found.ready else 1)
+
+
+def _status_from(client: Client) -> Status:
+    began = time.monotonic()
+    try:
+        return client.call(GetStatus(), Status, _STATUS_SECONDS)
+    except GatekeeperError:
+        if time.monotonic() - began < _STATUS_SECONDS:
+            raise
+    raise GatekeeperError("the daemon's control process or its supervisor does not answer: it is stopped, or stuck")
 
 
 def _export_line(state: ExportState) -> str:

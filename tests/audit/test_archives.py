@@ -142,6 +142,15 @@ def test_no_byte_of_a_compressed_file_can_change_unseen(host):
     assert "its index does not match" in run("verify", "--state-dir", host.state.path).stdout
 
 
+def test_a_damaged_file_hides_no_other(host):
+    compress(host)[1].write_bytes(zstd.compress(b"no index"))
+    numbers = []
+    with pytest.raises(GatekeeperError, match="index is damaged"):
+        for record in reader.read_all(host.state, host.state.audit, pytest.fail):
+            numbers.append(record["seq"])
+    assert numbers == [*range(1, 24), *range(47, 72)]
+
+
 def test_what_is_not_asked_for_is_not_unpacked(host, monkeypatch):
     compress(host)
     host.write(sandbox="d" * 16, kind="start", time="2999-01-01T00:00:00.000Z")

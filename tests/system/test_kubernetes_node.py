@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from tests.lab.daemon import TOKEN
-from tests.lab.metrics import metrics
+from tests.lab.metrics import fetch, metrics
 from tests.lab.node import PRIMARY, RESULT, Node, call_plugin
 from tests.lab.pods import HOST
 from tests.lab.users import USER
@@ -140,6 +140,13 @@ def test_a_pod_that_could_get_round_its_gateway_does_not_start(node):
     status, error = node.start().cni("ADD", node.wire("one", containers=containers))
     assert status == 1 and "NET_ADMIN" in error["msg"] and node.pins() == []
     assert works(node.pod("two", containers=containers, hostUsers=False))
+
+
+def test_a_daemon_that_a_restart_would_not_mend_is_unhealthy_and_stays_alive(node, gatekeeper):
+    node.start()
+    (gatekeeper.state / "keys/records.key").write_text("another key\n")
+    eventually(lambda: fetch("/healthz")[0] == 503, 60)
+    assert node.probe("/livez") == 200
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])

@@ -111,6 +111,7 @@ class Workers:
             process.silent_since = process.silent_since or time.monotonic()
             if time.monotonic() - process.silent_since > _HUNG_SECONDS:
                 say(f"the {worker.role} process has stopped answering")
+                self._broken[worker] = time.monotonic() + SHOWN_SECONDS, "it had stopped answering"
                 process.channel.close()
 
         await asyncio.gather(*(ask(worker, process) for worker, process in self.ready().items()))
