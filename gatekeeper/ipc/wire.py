@@ -6,8 +6,8 @@ differ.
 """
 
 import socket
+import threading
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any, Literal
 
 import msgspec
@@ -98,11 +98,9 @@ class Packet:
         return Packet(kind, serial, body, descriptors, version)
 
     @staticmethod
-    def receive(
-        sock: socket.socket, buffer: memoryview | None = None, owner: Callable[[int], Descriptor] = Descriptor
-    ) -> "Packet | None":
-        """Reads one packet. None at the end of the stream. Any thread but the main one must bring a buffer."""
-        buffer = buffer or _buffer()
+    def receive(sock: socket.socket, owner: Callable[[int], Descriptor] = Descriptor) -> "Packet | None":
+        """Reads one packet. None at the end of the stream."""
+        buffer = _buffer.view
         space = socket.CMSG_SPACE(4 * _MAX_DESCRIPTORS)
         size, ancillary, flags, _ = sock.recvmsg_into([buffer], space, socket.MSG_CMSG_CLOEXEC)
         rights = (data for _, kind, data in ancillary if kind == socket.SCM_RIGHTS)
@@ -148,9 +146,14 @@ class Packet:
         return reply
 
 
-@cache
-def _buffer() -> memoryview:
-    return memoryview(bytearray(limits.MESSAGE_BYTES))
+class _Buffer(threading.local):
+    """Each thread has its own, since the Python API may be called from several."""
+
+    def __init__(self) -> None:
+        self.view = memoryview(bytearray(limits.MESSAGE_BYTES))
+
+
+_buffer = _Buffer()
 
 
 def _decode(data: bytes, expected: Any, **hooks: Any) -> Any:

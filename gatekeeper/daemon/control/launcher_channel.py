@@ -50,7 +50,7 @@ class LauncherChannel(Channel):
 
     def _read(self) -> Packet | None:
         owner = partial(_ForeignDescriptor, self._loop, self._thread)
-        return Packet.receive(self._last_copy, memoryview(bytearray(limits.MESSAGE_BYTES)), owner)
+        return Packet.receive(self._last_copy, owner)
 
     def _arrived(self, reading: asyncio.Future[Packet | None]) -> None:
         try:
