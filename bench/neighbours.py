@@ -14,9 +14,9 @@ from bench import costly, subjects
 from bench.indexes import npm_document
 from bench.stage import LOAD_CORE, NAME, NGINX_HTTP, Stage, Subject, listening, running, start
 
-# The seconds for each. A sandbox rests after a step that could not be split, so `keys` needs a whole such cycle.
+# The seconds for each.
 KINDS = {"none": 2, "json": 5, "nul": 5, "mcp": 5, "graphql": 4, "form": 4, "git": 4, "cel": 4, "images": 5, "gzip": 4}
-KINDS |= {"index": 4, "resets": 4, "tls": 4, "dns": 4, "keys": 20}
+KINDS |= {"index": 4, "resets": 4, "tls": 4, "dns": 4, "keys": 5}
 
 _PYTHON = "/usr/bin/python3"  # a sandbox sees the system's
 _SINK_PORT = 8444

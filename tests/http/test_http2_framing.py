@@ -33,8 +33,20 @@ GOAWAY = (1).to_bytes(4) + bytes(4)
         (frame(7, 0, 1, GOAWAY) + WHOLE_HEAD, False),
         (frame(7, 0, 0, GOAWAY[:4]) + WHOLE_HEAD, False),
         (frame(0, 0, 1, bytes(20000))[:9], False),
+        (frame(12, 0, 0) + frame(16, 0, 0, bytes(4)) + frame(99, 0, 1) + WHOLE_HEAD, True),
+        (frame(1, 1, 1) + frame(12, 0, 0) + frame(9, 4, 1, STATUS), False),
     ],
-    ids=["after GOAWAY", "reserved bit", "continued", "GOAWAY in a head", "on a stream", "short", "too large"],
+    ids=[
+        "after GOAWAY",
+        "reserved bit",
+        "continued",
+        "GOAWAY in a head",
+        "on a stream",
+        "short",
+        "too large",
+        "extensions",
+        "ORIGIN in a head",
+    ],
 )
 async def test_a_response_arrives_unless_its_frames_break_the_protocol(frames, is_answered, piece):
     (near, far), shared, data = pair(), SharedConnections(), SETTINGS + frames

@@ -35,6 +35,7 @@ PREFACE = b"PRI * HTTP/2.0\r\n"
 
 _PREFACE_BYTES, _FRAME_HEADER_BYTES = 24, 9
 _GOAWAY, _HEAD_FRAMES = 7, (1, 5, 9)  # types of frame: the latter are HEADERS, PUSH_PROMISE and CONTINUATION
+_LAST_CORE_FRAME = 9
 _HEADERS = b"\1"
 _END_HEADERS, _STREAM_ID_BITS = 4, 0x7FFFFFFF
 _CONNECTION_WINDOW = 16 * limits.MIB
@@ -363,6 +364,8 @@ class Connection:
         """Give a frame to h2, unless it is a GOAWAY. h2 refuses all frames after one, but last responses follow it."""
         is_preface, self._awaits_preface = self._awaits_preface, False
         kind, flags, stream = frame[3], frame[4], int.from_bytes(frame[5:9]) & _STREAM_ID_BITS
+        if kind > _LAST_CORE_FRAME and not (is_preface or self._is_in_head):
+            return []  # an extension's. h2 fails on those that only its frame library knows, such as PRIORITY_UPDATE.
         is_goaway = kind == _GOAWAY and not stream and len(frame) >= _FRAME_HEADER_BYTES + 8
         if is_preface or self._is_in_head or not is_goaway:
             self._is_in_head = kind in _HEAD_FRAMES and not flags & _END_HEADERS

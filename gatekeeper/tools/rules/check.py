@@ -83,7 +83,7 @@ def _unset_marks(policy: Policy) -> Iterator[ConfigWarning]:
 def _slow(policy: Policy, now: float) -> Iterator[ConfigWarning]:
     live = {rule: index for index, rule in enumerate(policy.rules) if now < rule.lapses}
     for host, first, count in crowded_hosts(list(live)):
-        cure = 'give each `paths`, or a `when` with request.path.startsWith("/a/"), or join them with `in`'
+        cure = 'give each `paths`, or a `when` with request.path.startsWith("/a/"), or join them into one'
         cause = f"a request to {host} may have to try {count:,} rules in turn; {cure}"
         yield ConfigWarning("slow", ("rules", live[first], "hosts"), cause)
     for rule in filter(searches_in_a_loop, live):

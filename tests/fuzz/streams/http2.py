@@ -37,6 +37,7 @@ _IDLE_FRAMES = [
     frame(WINDOW, 0, 0, b"\0\0\1\0"),
     frame(SETTINGS, 0, 0),
     frame(99, 7, 0, b"x"),
+    frame(16, 0, 0, b"\0\0\0\1u=1"),
 ]
 
 

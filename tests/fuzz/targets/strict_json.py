@@ -2,11 +2,12 @@
 
 import json
 import re
+from unittest.mock import patch
 
 import msgspec
 
 from gatekeeper.core import limits
-from gatekeeper.policy.inspectors import Unreadable, strict_json
+from gatekeeper.policy.inspectors import Unreadable, json_pieces, strict_json
 from gatekeeper.policy.inspectors.variable import Words
 from tests.fuzz.inputs import attempt
 
@@ -17,6 +18,10 @@ _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 def check(data):
     text = data.decode(errors="ignore")
+    whole = attempt(strict_json.parse, text, refusal=Unreadable)
+    window = 1 + len(data) % 7 + len(data) // 16
+    with patch.object(strict_json, "_AT_ONCE_BYTES", 0), patch.object(json_pieces, "_WINDOW_BYTES", window):
+        assert repr(attempt(strict_json.parse, text, refusal=Unreadable)) == repr(whole), "it differs in pieces"
     try:
         value = strict_json.parse(text)
         readings = strict_json.readings(value)
