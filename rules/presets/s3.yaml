@@ -16,11 +16,13 @@ parameters:
     description: the endpoints that take the bucket in the path, with no wildcard; by default AWS's
     default: [s3.amazonaws.com, "s3.${region}.amazonaws.com"]
     default_unless: bucket_hosts
+    not_empty: true
     pattern: '[^*]+'
   bucket_hosts:
     description: the bucket's own hosts, for virtual-hosted requests, with no wildcard; by default AWS's
     default: ["${bucket}.s3.amazonaws.com", "${bucket}.s3.${region}.amazonaws.com"]
     default_unless: hosts
+    not_empty: true
     pattern: '[^*]+'
   ports: {description: their ports, default: 443}
   credential: {description: of type aws_sigv4}

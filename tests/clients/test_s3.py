@@ -10,6 +10,7 @@ import pytest
 
 from tests.clients.bench import CHECKOUT, heavy, python_mounts
 from tests.lab.aws import KEY_ID
+from tests.lab.processes import descendants, is_running
 from tests.lab.waiting import eventually
 from tests.lab.world import SPARE
 
@@ -53,6 +54,10 @@ def seaweedfs(sealed_world, tmp_path_factory):
     with sealed_world.network.in_world(), (folder / "log").open("w") as log:
         process = subprocess.Popen([*words, "/tmp/weed", "server", *flags], stdout=log, stderr=log)
 
+    def is_listening():
+        with sealed_world.socket() as master:
+            return master.connect_ex((SPARE, 9333)) == 0
+
     def is_ready():
         """S3 listens, and the master has room for a file."""
         assert process.poll() is None, (folder / "log").read_text()
@@ -67,7 +72,9 @@ def seaweedfs(sealed_world, tmp_path_factory):
             eventually(is_ready, 120)
             yield
         finally:
+            servers = descendants(process.pid)  # they end a moment after bubblewrap, and the next needs their ports
             process.kill()
+            eventually(lambda: not any(map(is_running, servers)) and not is_listening(), 60)
 
 
 @pytest.fixture

@@ -166,5 +166,6 @@ class Daemon:
         assert self.process.wait(30) == 0
 
     def pids(self) -> dict[str, int]:
+        """Of several proxies or brokers, those that serve the first sandbox."""
         status = json.loads(self.command("status", "--json").stdout)
-        return {process["role"]: process["pid"] for process in status["processes"]}
+        return {process["role"]: process["pid"] for process in reversed(status["processes"])}

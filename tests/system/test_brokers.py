@@ -72,8 +72,9 @@ def test_marks_and_reloads_reach_each_broker(serve, world):
     assert len(world.forge.requests) == 4
 
 
-@pytest.mark.parametrize("kind", ["token", "command"])
-def test_brokers_fetch_a_secret_once_and_each_scrubs_it(serve, world, kind):
+@pytest.mark.parametrize(("kind", "rootless"), [("token", False), ("command", True)])
+def test_brokers_fetch_a_secret_once_and_each_scrubs_it(serve, world, as_user, kind, rootless):
+    user = {"preexec_fn": as_user if rootless else None}
     endpoint = TokenEndpoint(world.other)
     settings = {
         "token": "from: env:SECRET, type: oauth2, client_id: 'robot:1', token_url: 'https://other.test/token'",
@@ -81,8 +82,8 @@ def test_brokers_fetch_a_secret_once_and_each_scrubs_it(serve, world, kind):
     }
     text = config(settings[kind]).replace("credential: forge}", "credential: forge, paths: [/]}, BARE")
     text = text.replace("BARE", "{name: bare, hosts: [api.forge.test], paths: [/log]}")
-    daemon = serve(f"{text.rstrip()}\n        daemon: {{proxies: 2}}", env={"SECRET": SECRET})
-    first, second = daemon.sandbox(), daemon.sandbox()
+    daemon = serve(f"{text.rstrip()}\n        daemon: {{proxies: 2}}", env={"SECRET": SECRET}, **user)
+    first, second = daemon.sandbox(**user), daemon.sandbox(**user)
     world.forge.routes["/log"] = lambda request: request.reply(sent(world)[0].encode())
     assert first.get(API).status == 200
     secret = sent(world)[0].removeprefix("Bearer ")

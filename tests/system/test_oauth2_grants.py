@@ -71,6 +71,7 @@ def test_the_latest_token_outlasts_a_reload_a_crash_and_a_restart(serve, issuer,
     assert not any(b"canary" in path.read_bytes() for path in daemon.state.rglob("*") if path.is_file())
 
 
+@pytest.mark.slow
 def test_brokers_and_daemons_refresh_one_at_a_time(serve, issuer, world):
     daemon = serve(refreshing("a", proxies=2))
     private = [daemon.sandbox("-c", daemon.config(refreshing(scope))) for scope in "ab"]
@@ -82,6 +83,7 @@ def test_brokers_and_daemons_refresh_one_at_a_time(serve, issuer, world):
     assert (boxes[3].get(API).status, issuer.used) == (200, chain(2))
 
 
+@pytest.mark.slow
 def test_an_expired_access_token_is_refreshed_and_a_newly_supplied_token_wins(serve, issuer, world, tmp_path):
     issuer.lifetime = 1
     box = serve(refreshing()).sandbox()
@@ -116,6 +118,7 @@ def test_a_token_whose_answer_was_lost_is_sent_again_only_if_the_issuer_keeps_it
     assert (reply.status, issuer.used[2:]) == (200, [ANOTHER if rotates else SUPPLIED])
 
 
+@pytest.mark.slow
 def test_a_daemon_that_stops_waits_for_the_next_token(serve, issuer):
     daemon = serve(refreshing("a").replace("proxies: 1", "drain: 1ms"))
     box = daemon.sandbox()
@@ -166,6 +169,7 @@ def test_a_damaged_file_is_named_and_nothing_is_replayed(serve, issuer):
     assert issuer.used == chain(2)
 
 
+@pytest.mark.slow
 def test_a_token_is_kept_though_the_disk_fills_while_it_is_refreshed(gatekeeper, serve, issuer):
     with small_disk(gatekeeper.state, "4m"):
         daemon = serve(refreshing("a"))

@@ -55,15 +55,19 @@ def _fields(data: bytes) -> dict[str, Any]:
         return msgspec.json.decode(data, type=dict[str, Any])
     except UnicodeDecodeError:
         cause = "is not UTF-8"
-    except (msgspec.DecodeError, RecursionError):
+    except RecursionError:
+        cause = "is nested too deep"
+    except msgspec.DecodeError as error:  # its text gives a place, and quotes nothing
         if data.startswith(b"-----BEGIN"):
             cause = "holds only a private key"
+        elif b"{" in data and not data.startswith((b"{", b"[")):
+            cause = "has a comment, a quote or other text before its JSON"
         elif data.startswith((b"/", b"~/", b"./")):
             cause = "holds a path, which belongs after `file:`"
         elif data.startswith((b"eyJ", b"ewo")):
             cause = "holds JSON in base64"
         else:
-            cause = "is not one valid JSON object"
+            cause = f"is not one valid JSON object ({error})"
     raise SecretUnavailable(f"{cause}; {_WANTED}")
 
 

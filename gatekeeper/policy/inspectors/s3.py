@@ -234,7 +234,7 @@ class S3Inspector(Inspector):
         if self._call is None:
             return None
         cause = f"{reason}: {printable(self._objection)}" if self._objection else reason
-        message = escape(f"gatekeeper: {cause}. {advice}", quote=False)
+        message = escape(f"{cause}. {advice}", quote=False)
         error = f"<Error><Code>AccessDenied</Code><Message>{message}</Message></Error>"
         return Refusal(b"application/xml", f'<?xml version="1.0" encoding="UTF-8"?>\n{error}\n'.encode())
 

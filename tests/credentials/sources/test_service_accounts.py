@@ -22,6 +22,8 @@ def test_a_key_file_is_read_however_it_is_laid_out():
     [
         (lambda: key_file()["private_key"], "only a private key"),
         (lambda: "/etc/keys/canary.json", "holds a path"),
+        (lambda: "// canary\n" + json.dumps(key_file()), "text before its JSON"),
+        (lambda: json.dumps(key_file())[:-1] + ",}", "trailing comma"),
         (lambda: "ewogICJ0eXBlIjog", "base64"),
         (lambda: json.dumps(key_file())[:-9], "not one valid JSON object"),
         (lambda: json.dumps([key_file()]), "not one valid JSON object"),
