@@ -128,7 +128,12 @@ def _run(report: InfoReport, config_file: Path | None, state: StateDir, command:
         return add_flags(base, ()), add_flags
 
     try:
-        chosen.check_requirements()
+        try:
+            chosen.check_requirements()
+        except GatekeeperError:
+            if is_private:
+                configure()  # a mistake in the flags or the file is reported before what the host lacks
+            raise
         if not is_private:
             state = state.joined()
             _refuse_an_ordinary_users_daemon(state)
