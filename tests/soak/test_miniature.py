@@ -12,7 +12,7 @@ import pytest
 @pytest.mark.system
 @pytest.mark.parametrize("half", ["load", "faults"])
 def test_the_miniature_passes(half, tmp_path):
-    words = [sys.executable, "-m", "tests.soak", "--small", "--seed", "1", "--minutes", "2.5", "--only", half]
+    words = [sys.executable, "-m", "tests.soak", "--small", "--seed", "1", "--minutes", "5", "--only", half]
     options = {"cwd": Path(__file__).parents[2], "env": os.environ | {"TMPDIR": str(tmp_path)}}
     done = subprocess.run(words, capture_output=True, text=True, **options)
     assert (done.returncode, done.stdout.splitlines()[-1:]) == (0, ["passed"]), done.stdout + done.stderr
