@@ -41,7 +41,7 @@ def expand(
     elif server and not name:
         raise BadUse("the parameter 'server' needs 'context', or a credential", "with", "server")
     else:
-        source, namespace = _source(_files(use, folder), name, server)
+        source, namespace = _source(use, folder, name, server)
         server, name = source.server, source.context
     target = _target(server, may_have_path=source is not None)
     host, reach = _reach(target)
@@ -56,8 +56,6 @@ def expand(
     namespaces = use.parameters.get("namespaces") or (namespace,)
     given = {**use.parameters, "server": (host,), "namespaces": namespaces}
     rules = presets.expand(file, replace(use, parameters=given, credential=credential), prefix)
-    if "write" not in given.get("helm", ()):
-        rules = [rule for rule in rules if rule.name != f"{prefix}/helm-write"]
 
     if not any(re.fullmatch(re.escape(each).replace(r"\*", ".*"), namespace) for each in namespaces):
         namespace = next((each for each in namespaces if "*" not in each), namespace)
@@ -100,14 +98,16 @@ def _files(use: schema.Preset, folder: Path) -> tuple[str, ...]:
     if written := use.parameters.get("kubeconfig"):
         return tuple(str((home / text[2:] if text[:2] == "~/" else folder / text).absolute()) for text in written)
     listed = [str(Path(text).absolute()) for text in os.environ.get("KUBECONFIG", "").split(":") if text]
-    present = dict.fromkeys(filter(os.path.exists, listed))  # kubectl passes over the others
-    return tuple(present or listed[:1] or [str(home / ".kube/config")])
+    return tuple(dict.fromkeys(listed or [str(home / ".kube/config")]))
 
 
-def _source(files: tuple[str, ...], name: str | None, server: str | None) -> tuple[KubeContext, str]:
+def _source(use: schema.Preset, folder: Path, name: str | None, server: str | None) -> tuple[KubeContext, str]:
     """The context and its namespace. With `server` the files may be absent, as where rules are only tested."""
     from gatekeeper.config import kubeconfig  # slow to import
 
+    files = listed = _files(use, folder)
+    if not use.parameters.get("kubeconfig"):
+        files = tuple(filter(os.path.exists, listed)) or listed[:1]  # kubectl passes over the others
     if server and name and not any(map(os.path.exists, files)):
         return KubeContext(files, name, server.rstrip("/")), "default"
     try:
@@ -117,7 +117,9 @@ def _source(files: tuple[str, ...], name: str | None, server: str | None) -> tup
     plugin = context.user.exec
     program = "exec:" + shlex.join([plugin.command, *(plugin.args or ())]) if plugin else None
     pinned = (server or context.server).rstrip("/")
-    return KubeContext(files, context.name, pinned, context.secret_files, program), context.namespace
+    code = (*listed, *plugin.paths) if plugin else tuple(file for file in listed if file not in files)
+    source = KubeContext(files, context.name, pinned, context.secret_files, context.public_files, program, code)
+    return source, context.namespace
 
 
 def _target(server: str, *, may_have_path: bool) -> Request:

@@ -2,6 +2,7 @@
 
 import base64
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -51,6 +52,12 @@ class Plugin(Struct, frozen=True, rename="camel"):
     env: tuple[_Variable, ...] | None = None
     provide_cluster_info: bool | None = None
     interactive_mode: str | None = None
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """The absolute paths in its arguments and variables, as in `--config=/a` or `PYTHONPATH: /a:/b`."""
+        texts = (*(self.args or ()), *(each.value for each in self.env or () if isinstance(each.value, str)))
+        return tuple(part for text in texts for part in re.split("[=:](?!//)", text) if part.startswith("/"))
 
 
 class _Extension(Struct, frozen=True):
@@ -127,6 +134,10 @@ class Context(NamedTuple):
     @property
     def secret_files(self) -> tuple[str, ...]:
         return tuple(filter(None, (self.user.client_key, self.user.token_file)))
+
+    @property
+    def public_files(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.user.client_certificate, self.cluster.certificate_authority)))
 
 
 def read(files: Sequence[str], name: str | None) -> Context:

@@ -10,7 +10,9 @@ class KubeContext(Struct, frozen=True):
     context: str
     server: str  # the URL that the rules were made for
     secret_files: tuple[str, ...] = ()  # those that the context names
+    public_files: tuple[str, ...] = ()  # likewise: its certificate and its server's CA
     program: str | None = None  # its exec plugin, with the arguments, as an `exec:` source
+    code_paths: tuple[str, ...] = ()  # what else chooses what is run, as would a listed file that is yet to be made
 
 
 class Cluster(Struct, frozen=True):

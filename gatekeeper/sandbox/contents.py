@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
+from gatekeeper.core.errors import UsageError
 from gatekeeper.ipc.messages.launch import Provisions
 from gatekeeper.linux import beneath, syscalls
 from gatekeeper.sandbox.mounts import copying, hazards, mount_points
@@ -67,6 +68,7 @@ def prepared(spec: Spec, provisions: Provisions, store: Path, redact: Redactor) 
     written = WrittenFolders(store.with_name("written"))
     written.add(mount.source for mount in spec.mounts if mount.writable)
     spec = with_links_followed(spec, hidden, written)
+    _refuse_writable_code(spec, provisions.code_paths)  # first, since masking has the daemon run that code
     masked = masked_files(spec, hidden, redact)
     mount_points.refuse_links(spec)
     mount_points.make_home(spec)
@@ -78,3 +80,13 @@ def prepared(spec: Spec, provisions: Provisions, store: Path, redact: Redactor) 
     own = [*hidden, *(Path(os.path.realpath(name)) for name in provisions.read_only_paths)]
     with handle.served(store, spec, spec.workspace, own, redact) as workspace:
         yield Contents(spec, hidden, forced, masked, workspace)
+
+
+def _refuse_writable_code(spec: Spec, paths: Sequence[str]) -> None:
+    for source in (mount.source for mount in spec.mounts if mount.writable):
+        for path in map(Path, paths):
+            if any(step.resolve().is_relative_to(source) for step in (path, *path.parents)):
+                raise UsageError(
+                    f"{path} decides what the daemon runs for a secret, and the sandbox could change it. "
+                    f"Move it out of {source}, or take it off the daemon's PATH or KUBECONFIG."
+                )

@@ -3,6 +3,7 @@
 import pytest
 
 from gatekeeper.core.errors import UsageError
+from gatekeeper.policy.clusters import clusters_of
 from gatekeeper.policy.compiled import Policy
 from gatekeeper.policy.content import Content
 from gatekeeper.policy.model import Identity, Request
@@ -97,3 +98,65 @@ def test_only_a_lone_wildcard_reads_across_namespaces(expand):
     assert decision("${labels.team}", "web", "namespaces/web/pods") == decision("*", "", "pods") == "allow"
     assert decision("${labels.team}", "", "pods") == decision("${labels.team}", "*", "pods") == "deny"
     assert decision("*", "", "secrets") == "deny"
+
+
+def test_two_clusters_whose_contexts_have_one_name_are_both_listed(expand, tmp_path):
+    (tmp_path / "other").write_text(KUBECONFIG.replace("36443", "6443"))
+    policy = Policy(expand(KUBECONFIG, "", "write=pods", f"kubeconfig={tmp_path}/other"))
+    assert [
+        (each.context, each.server) for each in clusters_of(SandboxPolicy(policy, Identity("a", "u", "u", {})))
+    ] == [
+        ("1.30", "https://kubernetes.internal:36443"),
+        ("1.30-2", "https://kubernetes.internal:6443"),
+    ]
+
+
+MANAGED = """\
+apiVersion: v1
+clusters:
+- cluster:
+    certificate-authority-data: LS0tLS1CRUdJTg==
+    server: {server}
+  name: {name}
+contexts:
+- context:
+    cluster: {name}
+    user: {name}
+  name: {name}
+current-context: {name}
+kind: Config
+preferences: {{}}
+users:
+- name: {name}
+  user:
+    exec:
+      apiVersion: client.authentication.k8s.io/v1beta1
+      command: sh
+      {plugin}
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "server", "plugin"),
+    [
+        (
+            "arn:aws:eks:eu-west-1:111122223333:cluster/web",
+            "https://0A1B2C.gr7.eu-west-1.eks.test",
+            ["args: [--region, eu-west-1, eks, get-token]", "env: [{name: AWS_PROFILE, value: 2027}]"],
+        ),
+        (
+            "gke_shop_europe-west1_web",
+            "https://203.0.113.7",
+            ["args: null", "installHint: Install it", "  by following a page", "provideClusterInfo: true"],
+        ),
+        (
+            "web",
+            "https://web-dns-1a2b.hcp.westeurope.aks.test:443",
+            ["args: [get-token, --login, azurecli]", "env: null", "interactiveMode: IfAvailable"],
+        ),
+    ],
+)
+def test_a_managed_clusters_kubeconfig_is_read(expand, name, server, plugin):
+    config = expand(MANAGED.format(name=name, server=server, plugin="\n      ".join(plugin)), f"context={name}")
+    rule, host = config.rules[0], server.lower().removeprefix("https://").removesuffix(":443")
+    assert (rule.hosts, rule.ports, rule.cluster.context) == ((host,), (443,), name)

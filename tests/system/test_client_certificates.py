@@ -150,7 +150,7 @@ def test_a_clusters_key_token_ca_and_address_stay_with_that_cluster(serve, world
         assert [role for role in ("supervisor", *WORKERS) if memory_holds(pids[role], secret)] == ["broker"]
 
 
-def test_a_plugin_runs_as_the_kubeconfigs_owner_and_again_when_its_token_expires(serve, world, ca):
+def test_a_plugin_runs_as_whoever_can_change_the_kubeconfig_and_again_when_its_token_expires(serve, world, ca):
     arrived = listen(world, ca, server_context(ca.authority, [HOST]), 6443)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -165,8 +165,8 @@ def test_a_plugin_runs_as_the_kubeconfigs_owner_and_again_when_its_token_expires
         plugin |= {"env": [{"name": "GREETING", "value": "hello"}], "provideClusterInfo": True}
         path = kubeconfig(folder / "config", f"https://{HOST}:6443", ca.pem, {"exec": plugin})
         (folder / "plugin").chmod(0o755)
-        for each in (folder, path):
-            os.chown(each, 65534, 65534)
+        path.chmod(0o644)
+        os.chown(folder, 65534, 65534)  # the file is root's, but this user could swap it for another
         box = serve(preset(path).replace("}}]", f"}}, private: {SPARE}}}]")).sandbox()
         url = f"https://{HOST}:6443{PODS}"
         assert box.get(url).status == 200
@@ -198,6 +198,39 @@ def test_a_kubeconfig_and_its_key_are_hidden_and_never_go_to_a_new_server(gateke
     kubeconfig(path, "https://other.test", ca.pem, {"token": CLUSTER_TOKEN})
     reply = daemon.sandbox().get(f"https://{SPARE}:6443{PODS}")
     assert (reply.status, "is for https://other.test" in reply.json["message"], len(arrived)) == (502, True, 1)
+
+
+def test_a_plugin_that_a_sandbox_could_change_is_never_run(gatekeeper, ca, tmp_path):
+    (work := tmp_path / "work").mkdir()
+    (work / ".env").write_text("KEY=a-value-to-search-for-secrets\n")  # which makes `run` fetch them
+    (tmp_path / "bin").mkdir()
+    (work / "script").write_text(f"#!/bin/sh\ntouch {tmp_path}/ran\n")
+    (work / "script").chmod(0o755)
+    (tmp_path / "bin/on-the-path").symlink_to(work / "script")
+
+    def run(folder=tmp_path, first="/none", **changes):
+        plugin = {"apiVersion": "v1", "command": "touch", "args": [f"{tmp_path}/ran"], **changes}
+        path = kubeconfig(folder / "config", f"https://{HOST}", ca.pem, {"exec": plugin})
+        env = {"KUBECONFIG": f"{first}:{path}", "PATH": f"{tmp_path}/bin:/usr/sbin:/usr/bin:/sbin:/bin"}
+        done = gatekeeper("run", "--preset=kubernetes", f"--workspace={work}", "--", "true", env=env)
+        return done.returncode, "could change it" in done.stderr, (tmp_path / "ran").exists()
+
+    for changes in (
+        *({"first": work / "absent"}, {"command": "on-the-path"}, {"args": [f"--reference={work}/settings"]}),
+        *({"env": [{"name": "PYTHONPATH", "value": f"/usr/lib:{work}/lib"}]}, {"folder": work}),
+    ):
+        assert run(**changes) == (2, True, False), changes
+    assert run() == (0, False, True)
+
+
+def test_a_sandbox_cannot_change_the_ca_that_a_kubeconfig_names(gatekeeper, ca, tmp_path):
+    (work := tmp_path / "work").mkdir()
+    (work / "ca.crt").write_bytes(ca.pem)
+    named = {"certificate-authority": "work/ca.crt"}
+    path = kubeconfig(tmp_path / "config", f"https://{HOST}", b"", {"token": CLUSTER_TOKEN}, cluster=named)
+    script = "echo mine >/given/ca.crt; echo mine >/given/other"
+    gatekeeper("run", f"--preset=kubernetes:kubeconfig={path}", f"--rw={work}:/given", "--", "sh", "-c", script)
+    assert ((work / "ca.crt").read_bytes(), (work / "other").read_text()) == (ca.pem, "mine\n")
 
 
 def test_spdy_needs_a_rule_that_reads_the_kubernetes_api(serve, world):

@@ -30,7 +30,8 @@ class Command:
     def code_paths(self) -> list[str]:
         """Whoever can change one of these can make the daemon run something else."""
         named = (word for word in self._words if word.startswith("/") and os.path.isfile(word))  # noqa: PTH113
-        return [*named, *(folder for folder in os.get_exec_path() if folder.startswith("/"))]
+        found = filter(None, [shutil.which(self._words[0])])  # it may be a link that leads off the PATH
+        return [*named, *found, *(folder for folder in os.get_exec_path() if folder.startswith("/"))]
 
     def data_files(self) -> list[str]:
         """The arguments that may hold the secret, as in `exec:cat /etc/token`."""

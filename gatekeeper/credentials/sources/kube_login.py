@@ -10,6 +10,7 @@ import time
 from base64 import b64encode
 from contextlib import suppress
 from datetime import datetime
+from pathlib import Path
 
 import msgspec
 from msgspec import Struct
@@ -20,6 +21,7 @@ from gatekeeper.core import limits
 from gatekeeper.credentials.sources.files import SecretUnavailable
 from gatekeeper.credentials.sources.logins import Login
 from gatekeeper.linux import namespaces, syscalls
+from gatekeeper.linux.files import trace
 from gatekeeper.policy.cluster_schema import KubeContext
 
 _FILE_SECONDS = 10.0  # how soon a changed kubeconfig is noticed
@@ -46,12 +48,11 @@ def check(source: KubeContext) -> None:
     """Raise SecretUnavailable for what can be told without reading a key's file or running a plugin."""
     try:
         context = _context(source)
-        user, cluster = context.user, context.cluster
-        for path in (*context.secret_files, user.client_certificate, cluster.certificate_authority):
-            if path and not os.path.isfile(path):  # noqa: PTH113 - Path's raises for a closed folder
+        for path in (*context.secret_files, *context.public_files):
+            if not os.path.isfile(path):  # noqa: PTH113 - Path's raises for a closed folder
                 raise BadKubeconfig(f"the context '{context.name}' names a file that is missing: {path}")
-        if user.exec:
-            _program(user.exec)
+        if context.user.exec:
+            _program(context.user.exec)
     except BadKubeconfig as error:
         raise SecretUnavailable(f"cannot be used: {error}") from None
 
@@ -89,14 +90,14 @@ def _context(source: KubeContext) -> Context:
 
 
 def _become_owner(files: tuple[str, ...]) -> None:
-    """Whoever can write a kubeconfig chooses which files are read and what is run, so that is done as them."""
+    """Whoever can replace a kubeconfig chooses which files are read and what is run, so that is done as them."""
     if not namespaces.is_real_root():
         return
-    found = [status(file) for file in files if os.path.exists(file) for status in (os.stat, os.lstat)]  # noqa: PTH110
+    found = [status for file in files for status in _on_the_way(Path(file))]
     if not (owners := {each.st_uid for each in found} - {0}):
         return
     if len(owners) > 1:
-        raise BadKubeconfig("its files belong to several users")
+        raise BadKubeconfig("its files and their folders belong to several users besides root")
     uid = owners.pop()
     if os.environ.get("SUDO_UID") != str(uid):  # the daemon's variables may hold secrets that are not theirs
         for name in os.environ.keys() - {"PATH", "LANG"}:
@@ -109,6 +110,15 @@ def _become_owner(files: tuple[str, ...]) -> None:
     os.setgroups(groups)
     os.setgid(gid)
     os.setuid(uid)
+
+
+def _on_the_way(file: Path) -> list[os.stat_result]:
+    """A file, and the links and folders that lead to it. A missing one could be anyone's by the time it is read."""
+    try:
+        real, links = trace(file)
+        return [step.lstat() for end in (file, real, *links) for step in (end, *end.parents)]
+    except OSError as error:
+        raise BadKubeconfig(f"cannot read {file}: {error.strerror}") from None
 
 
 def _program(plugin: Plugin) -> str:

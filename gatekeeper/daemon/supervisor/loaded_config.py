@@ -88,7 +88,8 @@ class LoadedConfig:
 
     def files(self) -> list[str]:
         """The files and folders that it was read from."""
-        return [*self.config.upstream.ca_files, *self.config.include, *map(str, filter(None, [self.source.file]))]
+        certificates = (*self.config.upstream.ca_files, *self.secrets.public_paths())
+        return [*certificates, *self.config.include, *map(str, filter(None, [self.source.file]))]
 
     def provisions(self, policy: SandboxPolicy) -> Provisions:
         config = self.config

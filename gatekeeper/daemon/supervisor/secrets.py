@@ -64,10 +64,13 @@ class Secrets:
         paths += [path for context in self._contexts.values() for path in (*context.files, *context.secret_files)]
         return [*paths, *(path for command in self._commands.values() for path in command.data_files())]
 
+    def public_paths(self) -> list[str]:
+        return [path for context in self._contexts.values() for path in context.public_files]
+
     def code_paths(self) -> list[str]:
-        with_plugins = [context for context in self._contexts.values() if context.program]
-        commands = [*self._commands.values(), *(Command(context.program or "") for context in with_plugins)]
-        choosing = {path for context in with_plugins for path in context.files}
+        contexts = self._contexts.values()
+        commands = [*self._commands.values(), *(Command(context.program) for context in contexts if context.program)]
+        choosing = {path for context in contexts for path in context.code_paths}
         return sorted(choosing | {path for command in commands for path in command.code_paths()})
 
 

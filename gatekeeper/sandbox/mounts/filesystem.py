@@ -179,12 +179,6 @@ def _protections(mount: Mount, hidden: list[Path], provisions: Provisions) -> It
     for path in hidden:
         if mount.source.is_relative_to(path):
             raise UsageError(f"{mount.source} holds gatekeeper's state or a secret, so it cannot be mounted")
-    for name in provisions.code_paths:
-        if any(step.resolve().is_relative_to(mount.source) for step in (Path(name), *Path(name).parents)):
-            raise UsageError(
-                f"the daemon may run {name} for an `exec:` source, and the sandbox could change it. "
-                f"Move it out of {mount.source}, or take it off the daemon's PATH."
-            )
     for name in (*provisions.hidden_paths, *provisions.read_only_paths):
         for step in (Path(name), *Path(name).parents):
             if os.path.islink(step) and step.parent.resolve().is_relative_to(mount.source):
