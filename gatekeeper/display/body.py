@@ -15,6 +15,7 @@ from gatekeeper.display.masking import Mask, NoMask, SecretFields
 from gatekeeper.display.push import text_of_whole_push
 from gatekeeper.policy.approval import Subject
 from gatekeeper.policy.inspectors import Unreadable, git, is_packed, strict_json, without_encoding
+from gatekeeper.policy.inspectors.kubernetes import SPDY
 from gatekeeper.policy.model import Request
 from gatekeeper.policy.unpacking import UNPACKED_BYTES, unpacked
 
@@ -84,7 +85,8 @@ def unseen_traffic(subject: Subject) -> str | None:
         return "One connection, with any SQL that the role may run."
     if subject.url is None:
         return "One connection, whatever it carries."
-    return "One WebSocket connection, whatever it carries." if subject.upgrade else None
+    protocol = "SPDY" if subject.upgrade == SPDY else "WebSocket"
+    return f"One {protocol} connection, whatever it carries." if subject.upgrade else None
 
 
 def as_sent(body: bytes) -> list[str]:

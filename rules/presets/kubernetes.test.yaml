@@ -122,9 +122,19 @@ tests:
     expect: deny
     rule: kubernetes/no-impersonation
   - request: POST https://k.test/api/v1/namespaces/dev/secrets
-    json: {type: helm.sh/release.v1}
+    json: {metadata: {name: sh.helm.release.v1.web.v1}, type: helm.sh/release.v1}
     expect: allow
-    rule: kubernetes/helm-write
+    rule: kubernetes/helm-create
+  - request: POST https://k.test/api/v1/namespaces/prod/secrets
+    json: {metadata: {name: sh.helm.release.v1.web.v1}}
+    expect: deny
+  - request: POST https://k.test/api/v1/namespaces/dev/secrets
+    json: {metadata: {name: registry}, type: helm.sh/release.v1}
+    expect: deny
+  - request: POST https://k.test/api/v1/namespaces/dev/secrets
+    json: {type: bootstrap.kubernetes.io/token}
+    expect: deny
+    rule: kubernetes/no-token-secrets
   - request: POST https://k.test/api/v1/namespaces/dev/secrets
     json: {type: kubernetes.io/service-account-token}
     expect: deny

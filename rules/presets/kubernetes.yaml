@@ -131,16 +131,23 @@ rules:
         || kubernetes.verb == "list" && "labelSelector" in request.query && request.query["labelSelector"].all(selector,
           selector.matches(r"^(\w+(=[\w.-]+| in \([\w,-]+\)),)*owner=helm(,\w+(=[\w.-]+| in \([\w,-]+\)))*$")))
     credential: ${credential}
-  # A new Secret's name is in its body, so any can be created. None that exists can be changed, but a release's.
-  - name: helm-write
+  - name: helm-create
+    only_with: helm=write
     hosts: ${server}
-    methods: [POST, PUT, DELETE]
+    methods: POST
+    paths: /api/v1/namespaces/*/secrets
     when: >-
-      "write".matches(${helm.regex})
-      && kubernetes.group == "" && kubernetes.resource == "secrets" && kubernetes.subresource == ""
+      kubernetes.namespace.matches("^" + ${namespaces.regex} + "$")
+      && kubernetes.body_name.startsWith("sh.helm.release.v1.")
+    credential: ${credential}
+  - name: helm-write
+    only_with: helm=write
+    hosts: ${server}
+    methods: [PUT, DELETE]
+    when: >-
+      kubernetes.group == "" && kubernetes.resource == "secrets" && kubernetes.subresource == ""
       && kubernetes.namespace != "" && kubernetes.namespace.matches("^" + ${namespaces.regex} + "$")
-      && (kubernetes.verb == "create" && kubernetes.name == ""
-        || kubernetes.verb in ["update", "delete"] && kubernetes.name.startsWith("sh.helm.release.v1."))
+      && kubernetes.verb in ["update", "delete"] && kubernetes.name.startsWith("sh.helm.release.v1.")
     credential: ${credential}
   - name: no-impersonation
     hosts: ${server}

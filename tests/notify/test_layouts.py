@@ -126,6 +126,7 @@ def test_a_request_that_is_not_all_shown_has_only_deny_and_the_link(body):
 def test_a_message_says_when_an_approval_covers_a_whole_connection():
     assert card_of(approval_of(method=None, url=None)).note == "One connection, whatever it carries."
     assert card_of(approval_of(upgrade="websocket")).note == "One WebSocket connection, whatever it carries."
+    assert card_of(approval_of(upgrade="spdy/3.1")).note == "One SPDY connection, whatever it carries."
     assert card_of(approval_of()).note is None
 
 

@@ -11,7 +11,9 @@ from http import HTTPStatus
 from typing import ClassVar, NamedTuple
 from urllib.parse import parse_qs, unquote, urlencode
 
-from gatekeeper.policy.inspectors import Body, Facts, Inspector, Item, Refusal, Unreadable, check_plain, strict_json
+from gatekeeper.core import limits
+from gatekeeper.policy.inspectors import Body, Facts, Inspector, Item, Refusal, Unreadable
+from gatekeeper.policy.inspectors.kubernetes_objects import is_token_secret, name_in
 from gatekeeper.policy.inspectors.variable import Extent, Misspelling, Variable, no_wildcard, one_of
 from gatekeeper.policy.model import Headers, Request
 
@@ -24,8 +26,7 @@ _STREAMS = ("exec", "attach", "portforward")
 _STREAM_PATH = re.compile(rf"/api/v1/namespaces/[^/?]+/pods/[^/?]+/(?:{'|'.join(_STREAMS)})(?:\?|\Z)")
 _DROPPED_BY_GO = re.compile(r";|%(?![0-9a-fA-F]{2})")  # net/url leaves out a parameter that has one of these
 _NAME_TERM = re.compile(r"metadata\.name==?(.*)", re.DOTALL)
-_TOKEN_SECRET = "kubernetes.io/service-account-token"
-_PROTOBUF = "application/vnd.kubernetes.protobuf"
+_OF_BODY = {"kubernetes.is_token_secret": is_token_secret, "kubernetes.body_name": name_in}
 
 # What kubectl takes in place of a resource's name, and the API does not.
 _SHORT_NAMES = {
@@ -107,6 +108,8 @@ def _of_collection(query: str) -> tuple[str, str]:
     """The verb for reading a collection, and the one name to which a field selector narrows it, if any."""
     if _DROPPED_BY_GO.search(query):
         raise Unreadable("the query has a ';' or a '%' that is not percent-encoded")
+    if query.count("&") >= limits.KUBE_QUERY_PARAMETERS:  # past 10,000, net/url drops them all, selectors too
+        raise Unreadable(f"the query has more than {limits.KUBE_QUERY_PARAMETERS} parameters")
     parameters = parse_qs(query, keep_blank_values=True)
     if any(len(parameters.get(key, ())) > 1 for key in ("watch", "fieldSelector", "labelSelector")):
         raise Unreadable("the query repeats `watch` or a selector")
@@ -168,6 +171,7 @@ class KubernetesInspector(Inspector):
         "kubernetes.name": Variable("string", checks={"": no_wildcard}),
         "kubernetes.impersonates": Variable("bool"),
         "kubernetes.is_token_secret": Variable("bool", "body"),
+        "kubernetes.body_name": Variable("string", "body", checks={"": no_wildcard}),
     }
 
     _request: Request | None = None  # once a rule has taken it for one to this API
@@ -179,7 +183,7 @@ class KubernetesInspector(Inspector):
         return {f"kubernetes.{field}": value for field, value in found.items()}
 
     def items(self, body: Body, reads: frozenset[str]) -> list[list[Item]]:
-        return [[Item("", {"kubernetes.is_token_secret": _is_token_secret(body)})]]
+        return [[Item("", {name: read(body) for name, read in _OF_BODY.items() if name in reads})]]
 
     def record(self) -> Mapping[str, dict[str, str]]:
         if (request := self._request) is not None:
@@ -250,13 +254,3 @@ def _impersonates(request: Request) -> bool:
     return any(
         name.lower().replace(b"_", b"-").startswith((b"impersonate-", b"x-remote-")) for name, _ in request.headers
     )
-
-
-def _is_token_secret(body: Body) -> bool:
-    """Whether the body is a Secret that the cluster would fill with a token. Raises BodyNeeded or Unreadable."""
-    if not (data := body.whole()):
-        return False
-    if check_plain(body.request).partition(";")[0].strip() == _PROTOBUF:
-        return _TOKEN_SECRET.encode() in data  # protobuf has no other way to write a string
-    document = strict_json.parse(strict_json.text_of(body.request, data))
-    return isinstance(document, dict) and (document.get("type") == _TOKEN_SECRET or "<<" in document)  # YAML's merge

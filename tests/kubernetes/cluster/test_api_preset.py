@@ -112,12 +112,14 @@ def test_writes_stop_short_of_secrets_and_tokens(run, api):
     token = "kubectl create secret generic token --type=kubernetes.io/service-account-token"
     for script in (token, f"{token} --dry-run=client -o yaml | kubectl apply --server-side -f -"):
         is_refused(box, api, script, "no-token-secrets")
+    is_refused(box, api, "kubectl create secret generic t --type=bootstrap.kubernetes.io/token", "no-token-secrets")
 
 
 def test_a_write_that_a_person_approves_passes_when_kubectl_is_run_again(run, api, gatekeeper):
     box, command = run("ask=configmaps"), "kubectl create configmap asked --from-literal=a=b"
     is_refused(box, api, command, "needs approval")
     [approval] = gatekeeper.approvals()
+    assert "Binary data cannot be read as text." in gatekeeper("approvals", "show", approval["id"]).stdout
     gatekeeper.approve(approval["id"])
     works(box, command)
     api.kubectl("get", "configmap", "asked")
@@ -136,6 +138,7 @@ def test_helm_reaches_its_releases_and_no_other_secret(run, api, tmp_path):
     assert api.kubectl("get", "configmap", "charted", "-o=jsonpath={.data.a}").stdout == "1"
     for command in ("get secrets", "get secret db", "get secrets -l owner!=helm", "label secret db owner=helm"):
         is_refused(box, api, f"kubectl {command}")
+    is_refused(box, api, "kubectl create secret generic registry --type=helm.sh/release.v1")
 
     reader = run("helm=read")
     assert works(reader, "helm list -q") == "app\n"
@@ -144,6 +147,19 @@ def test_helm_reaches_its_releases_and_no_other_secret(run, api, tmp_path):
     api.kubectl("get", "configmap", "charted")
     works(box, "helm uninstall app")
     assert api.kubectl("get", "configmap", "charted", check=False).returncode == 1
+
+
+def test_an_http2_connection_with_the_certificate_carries_no_request_without_it(serve, api):
+    box = serve(f"""
+        presets: [{{use: kubernetes, with: {{kubeconfig: {api.agent}}}}}]
+        rules:
+          - {{name: bare, hosts: kubernetes.internal, ports: {PORT}, connect_to: 127.0.0.1, paths: /logs, http2: true}}
+    """).sandbox()
+    urls = " ".join(f"-o /dev/null https://kubernetes.internal:{PORT}/{path}" for path in ("api", "logs", "api"))
+    before = len(api.audited())
+    replies = works(box, f"curl -s --http2 -w '%{{http_version}} %{{http_code}},' {urls}")
+    assert replies == "2 200,2 502,2 200,"  # the second has neither the certificate nor the cluster's CA
+    assert [event["requestURI"] for event in api.audited()[before:]] == ["/api", "/api"]
 
 
 def requests():
