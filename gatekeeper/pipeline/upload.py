@@ -3,12 +3,14 @@
 import asyncio
 import hashlib
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from gatekeeper.core import limits
+from gatekeeper.core.pacing import aside
 from gatekeeper.http.exchange import NO_TRAILERS, Body, BodyFilter, Exchange, whole_body
 from gatekeeper.http.transfer import CONTINUE
 from gatekeeper.net.fairness import input_timeout
@@ -55,7 +57,7 @@ class Upload(Struct):
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(self.kept).hexdigest()
+        return aside(partial(hashlib.sha256, self.kept), limits.MIB).hexdigest()
 
     def content_of(self, request: Request) -> Content:
         """The request as the rules see it. One that has no body is whole from the start, and so is judged only once."""

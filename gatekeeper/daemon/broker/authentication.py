@@ -65,7 +65,9 @@ class _WithoutCredential(_ForRequest):
     async def attach(self) -> None:
         crossing = self._crossing
         others = await self._keyring().other_spellings(crossing.policy, crossing.request, None)
-        crossing.secrets = with_tokens(self._tokens, crossing, Secrets(with_headers(crossing.outgoing, []), others))
+        crossing.secrets = await with_tokens(
+            self._tokens, crossing, Secrets(with_headers(crossing.outgoing, []), others)
+        )
 
 
 class _WithCredential(_ForRequest):
@@ -89,8 +91,9 @@ class _WithCredential(_ForRequest):
     async def attach(self) -> None:
         credential, crossing = self._credential, self._crossing
         others = await self._keyring().other_spellings(crossing.policy, crossing.request, credential.name)
+        digest = await crossing.in_steps(lambda: crossing.upload.digest) if self.signs_body else None
         injection = await self.check()
-        injected = injection.apply(crossing.outgoing, crossing.upload.digest if self.signs_body else None)
+        injected = injection.apply(crossing.outgoing, digest)
         own = (*injected.derived, *credential.spellings(injection), *issued_keys(crossing.request))
         watched = {credential.name: own, **others}
         secrets = Secrets(
@@ -98,7 +101,7 @@ class _WithCredential(_ForRequest):
         )
         if isinstance(injection, WithHandshake):
             secrets = replace(secrets, handshake=injection.handshake)
-        crossing.secrets = with_tokens(self._tokens, crossing, secrets)
+        crossing.secrets = await with_tokens(self._tokens, crossing, secrets)
 
 
 class _ForCorporateProxy(_ForRequest):

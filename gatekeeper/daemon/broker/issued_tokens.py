@@ -47,8 +47,14 @@ def show_token(tokens: IssuedTokens, crossing: RequestCrossing) -> None:
             return
 
 
-def with_tokens(tokens: IssuedTokens, crossing: RequestCrossing, secrets: Secrets) -> Secrets:
+async def with_tokens(tokens: IssuedTokens, crossing: RequestCrossing, secrets: Secrets) -> Secrets:
     """Add to a request's secrets what its issued tokens call for."""
+    add = partial(_with_tokens, tokens, crossing, secrets)
+    is_searched = crossing.upload.kept and crossing.request.media_type in (FORM, "multipart/form-data")
+    return await crossing.in_steps(add) if is_searched else add()
+
+
+def _with_tokens(tokens: IssuedTokens, crossing: RequestCrossing, secrets: Secrets) -> Secrets:
     request, binding = crossing.request, crossing.host_rules.binding
     secrets = replace(secrets, on_challenge=partial(_note_challenges, tokens, request, binding))
     if crossing.approver is not None:

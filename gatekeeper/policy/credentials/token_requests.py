@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote
 
+from gatekeeper.core.pacing import pause
 from gatekeeper.policy.inspectors import Unreadable, check_plain, strict_json
 from gatekeeper.policy.model import Request
 from gatekeeper.policy.readings import AmbiguousPath, readings
@@ -35,6 +36,7 @@ _SCOPE, _REPOSITORY, _REGISTRY = (
 _REGISTRY_SCOPE = re.compile(
     rb'(?i)&%b[^&=]{0,64}=(?:%b|%b)(?::|%%3a)|; ?name="?scope\b' % (_SCOPE, _REPOSITORY, _REGISTRY)
 )
+_SEARCHED_AT_ONCE, _OVERLAP = 1 << 16, 512  # the latter is longer than any match
 _PARAMETER = re.compile(r'(?i)[\s,](realm|service)=(?:"([^"]*)"|([^\s,"]+))')
 _FORM_START_BYTES = 4096
 _ASKING_METHODS = ("GET", "HEAD", "POST")
@@ -97,10 +99,19 @@ def is_for_registry(request: Request, body: bytes | bytearray) -> bool:
     """Whether it asks a container registry's token service for a token, by its URL or by what is known of a form."""
     form = body if body and request.media_type in (FORM, "multipart/form-data") else b""
     query = request.target.partition("?")[2]
-    if _REGISTRY_SERVICE.search(request.path) or _REGISTRY_SCOPE.search(b"&%b&%b" % (query.encode(), bytes(form))):
+    if _REGISTRY_SERVICE.search(request.path) or _names_registry_scope(b"&%b&%b" % (query.encode(), bytes(form))):
         return True
     start = unquote(f"{query}&{form[:_FORM_START_BYTES].decode('latin-1')}")
     return "service=" in start and ("account=" in start or _POSTED_TO.fullmatch(request.path) is not None)
+
+
+def _names_registry_scope(text: bytes) -> bool:
+    for start in range(0, len(text), _SEARCHED_AT_ONCE):
+        pause()
+        found = _REGISTRY_SCOPE.search(text, start, start + _SEARCHED_AT_ONCE + _OVERLAP)
+        if found and found.start() < start + _SEARCHED_AT_ONCE:
+            return True
+    return False
 
 
 def fields_of(request: Request, body: bytes) -> Fields | None:

@@ -10,7 +10,9 @@ import pytest
 
 from gatekeeper.core import limits
 from gatekeeper.core.pacing import PACER
+from gatekeeper.policy.credentials import token_requests
 from gatekeeper.policy.inspectors import git
+from gatekeeper.policy.model import Request
 from tests.policy.judging import on_request, policy_of
 
 MANY = 30_000
@@ -79,6 +81,13 @@ def test_json_of_every_protocol(rule, value):
 
 def test_a_form():
     assert judged("when: size(request.form) == 1", b"a=" + b"%41" * 100_000, media_type=FORM).most < MOST_CALLS
+
+
+@pytest.mark.parametrize("place", [0, *range(65_500, 65_540, 7), 200_000])
+def test_a_long_form_is_searched_for_a_registrys_scope_in_pieces_that_overlap(place):
+    request = Request("POST", "https", "a.test", 443, "/", [(b"content-type", FORM.encode())])
+    for scope, is_found in (b"repository", True), (b"other", False):
+        assert token_requests.is_for_registry(request, b"a" * place + b"&scope=%b:a" % scope) == is_found
 
 
 def test_a_push():
