@@ -26,10 +26,11 @@ class SimulatedHost:
         self.decided: dict[str, float] = {}
         self._session, self._url, self._token = session, url, token
 
-    async def connect(self, versions="1", daemon="serve-1") -> "SimulatedHost":
-        headers = {"Authorization": f"Bearer {self._token}", protocol.VERSION_HEADER: versions}
+    async def connect(self, versions=(1,), daemon="serve-1") -> "SimulatedHost":
+        headers = {"Authorization": f"Bearer {self._token}"}
         headers |= {protocol.DAEMON_HEADER: daemon, protocol.RELEASE_HEADER: "9.9"}
-        self.socket = await self._session.ws_connect(self._url + protocol.PATH, headers=headers, autoping=False)
+        url, offered = self._url + protocol.PATH, list(map(protocol.subprotocol, versions))
+        self.socket = await self._session.ws_connect(url, headers=headers, protocols=offered, autoping=False)
         welcomed = asyncio.get_running_loop().create_future()
 
         async def welcome(message):

@@ -7,7 +7,7 @@ import secrets
 import time
 from collections.abc import Sequence
 
-from aiohttp import web
+from aiohttp import hdrs, web
 from cachetools import LRUCache, TTLCache
 from msgspec.structs import replace
 
@@ -126,7 +126,7 @@ class Hosts:
         release, daemon = (_word(request, name) for name in (protocol.RELEASE_HEADER, protocol.DAEMON_HEADER))
         token = request.headers.get("Authorization", "").removeprefix("Bearer ")
         try:
-            version = protocol.agreed_version(request.headers.get(protocol.VERSION_HEADER, ""), release)
+            version = protocol.agreed_version(request.headers.get(hdrs.SEC_WEBSOCKET_PROTOCOL, ""), release)
         except GatekeeperError as error:
             return self._refuse(request, 426, str(error))
         try:
@@ -138,9 +138,12 @@ class Hosts:
         if self._count >= limits.HUB_LINKS and node not in self._links:
             return self._refuse(request, 503, f"the hub has {limits.HUB_LINKS} links already")
         socket = web.WebSocketResponse(
-            heartbeat=limits.HUB_HEARTBEAT_SECONDS, autoping=False, compress=False, max_msg_size=FRAME_BYTES
+            protocols=[protocol.subprotocol(version)],
+            heartbeat=limits.HUB_HEARTBEAT_SECONDS,
+            autoping=False,
+            compress=False,
+            max_msg_size=FRAME_BYTES,
         )
-        socket.headers[protocol.VERSION_HEADER] = str(version)
         await socket.prepare(request)
         keep_open(request)
         ration = self._rations.setdefault(node, new_ration())

@@ -1,8 +1,8 @@
 """What a host and the hub say to each other: the messages between control and chat, and a greeting.
 
-A host lists the versions that it speaks when it connects, and the hub takes the newest that both have. Add a version
-when a message changes in a way that the last release would refuse or misread, and keep the one before it for a release.
-A new message needs none: a peer that lacks it says so, and the link stays.
+A host offers the versions that it speaks as WebSocket subprotocols, and the hub takes the newest that both have. Add a
+version when a message changes in a way that the last release would refuse or misread, and keep the one before it for a
+release. A new message needs none: a peer that lacks it says so, and the link stays.
 """
 
 import re
@@ -22,7 +22,6 @@ from gatekeeper.policy.hub import HubChannel
 
 VERSIONS = (1,)
 PATH = "/connect"
-VERSION_HEADER = "Gatekeeper-Hub-Protocol"
 RELEASE_HEADER = "Gatekeeper-Release"
 DAEMON_HEADER = "Gatekeeper-Daemon"
 PROBLEM_HEADER = "Gatekeeper-Problem"  # why the hub refuses a host
@@ -50,13 +49,17 @@ class Welcome(Message, frozen=True, forbid_unknown_fields=False):
     channels: list[HubChannel]
 
 
+def subprotocol(version: int) -> str:
+    return f"gatekeeper-hub.{version}"
+
+
 def agreed_version(offered: str, release: str) -> int:
-    """The version for a host that offers these. Raises GatekeeperError, which says which side to upgrade."""
-    theirs = [int(number) for number in re.findall(r"[0-9]{1,6}", offered)[:8]]
+    """The version for a host that offers these subprotocols. Raises GatekeeperError with the side to upgrade."""
+    theirs = [int(number) for number in re.findall(r"gatekeeper-hub\.([0-9]{1,6})", offered)[:8]]
     if common := set(theirs).intersection(VERSIONS):
         return max(common)
     if not theirs:
-        raise GatekeeperError(f"this address is for gatekeeper's hosts, which send {VERSION_HEADER}")
+        raise GatekeeperError(f"this address is for gatekeeper's hosts, which offer {subprotocol(max(VERSIONS))}")
     raise GatekeeperError(
         f"the host (gatekeeper {release}) speaks protocol {max(theirs)}, and the hub (gatekeeper {__version__}) "
         f"speaks protocol {max(VERSIONS)}; upgrade the {'hub' if max(theirs) > max(VERSIONS) else 'host'}"

@@ -135,7 +135,7 @@ class Uplink:
             await asyncio.sleep(wait * random.uniform(0.5, 1))
 
     async def _connect(self, address: str | None) -> None:
-        socket = await self._dial(address)
+        socket, version = await self._dial(address)
 
         async def welcomed(welcome: protocol.Welcome) -> None:
             if not link.closed.is_set():
@@ -147,7 +147,7 @@ class Uplink:
 
         handlers: dict[type[Message], Handler] = {protocol.Welcome: welcomed}
         handlers |= {kind: partial(self._relay, reply) for kind, reply in protocol.RELAYED.items()}
-        link = Link(socket, "the hub", handlers, _CALLS_AT_ONCE, max(protocol.VERSIONS))
+        link = Link(socket, "the hub", handlers, _CALLS_AT_ONCE, version)
         try:
             why = await link.run()
         finally:
@@ -156,22 +156,24 @@ class Uplink:
             await link.hang_up()
         raise GatekeeperError(why)
 
-    async def _dial(self, address: str | None) -> aiohttp.ClientWebSocketResponse:
+    async def _dial(self, address: str | None) -> tuple[aiohttp.ClientWebSocketResponse, int]:
+        """A socket to a replica, and the version of the protocol that it chose."""
         try:
             token = one_line(await self._read_secret(schema.HUB_TOKEN)).decode("latin-1")
         except SecretUnavailable as error:
             raise _Refused(f"the source of `hub.token` {error}") from None
         headers = {
             "Authorization": f"Bearer {token}",
-            protocol.VERSION_HEADER: ", ".join(map(str, protocol.VERSIONS)),
             protocol.RELEASE_HEADER: __version__,
             protocol.DAEMON_HEADER: self._daemon,
         }
+        versions = {protocol.subprotocol(version): version for version in protocol.VERSIONS}
         try:
-            return await self._client.open_websocket(
+            socket = await self._client.open_websocket(
                 self._url,
                 address,
                 headers=headers,
+                protocols=list(versions),
                 heartbeat=limits.HUB_HEARTBEAT_SECONDS,
                 autoping=False,
                 max_msg_size=FRAME_BYTES,
@@ -181,6 +183,10 @@ class Uplink:
                 raise GatekeeperError(f"`hub.url` answered {error.status}, and not as a hub does") from None
             kind = GatekeeperError if error.status == 503 else _Refused
             raise kind(f"it refuses this host: {clipped(str(why), 240)}") from None
+        if socket.protocol is None:
+            await socket.close()
+            raise GatekeeperError("`hub.url` chose no version of the hub's protocol")
+        return socket, versions[socket.protocol]
 
     def _failed(self, error: Exception) -> None:
         if self._replicas:  # one is enough

@@ -47,7 +47,7 @@ def test_a_pods_request_is_approved_through_the_hub_and_no_other_token_is_let_in
     def answer_to(account, *flags):
         token = cluster.kubectl("create", "token", account, "--namespace", NAMESPACE, *flags).stdout.strip()
         reply = first.request(
-            "GET", "/connect", None, {"Authorization": f"Bearer {token}", "Gatekeeper-Hub-Protocol": "1"}
+            "GET", "/connect", None, {"Authorization": f"Bearer {token}", "Sec-WebSocket-Protocol": "gatekeeper-hub.1"}
         )
         return f"{reply.status} {reply.body.decode()}"
 

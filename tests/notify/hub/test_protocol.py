@@ -52,14 +52,15 @@ async def test_a_host_that_is_refused_is_told_why(fleet, connect):
     assert "401 the token is incomplete" in await refusal("", token[:-1])
     assert "401 the token is not one of this hub's" in await refusal("", "x")
     assert await refusal("gone") == "401 host gone is revoked"
-    newer, older = await refusal("one", versions="2, 3"), await refusal("one", versions="0")
+    newer, older = await refusal("one", versions=(2, 3)), await refusal("one", versions=(0,))
     assert newer.startswith("426 the host (gatekeeper 9.9) speaks protocol 3") and newer.endswith("upgrade the hub")
     assert older.endswith("upgrade the host")
 
     class FromTheNextRelease(Message, frozen=True):
         pass
 
-    host = await connect("one", versions="1, 2")
+    host = await connect("one", versions=(2, 1))
+    assert host.socket.protocol == "gatekeeper-hub.1"
     host.link.release = "0.0.1"
     with pytest.raises(CallFailed, match=r"the hub runs gatekeeper 0\.0\.1, not .*; upgrade the older"):
         await host.link.call(FromTheNextRelease(), Done)
