@@ -226,8 +226,7 @@ class OutboxSender:
         """What chat is sent for a notice. None if it is not to be sent after all."""
         if notice.alert is not None:
             return self._alert_message(notice)
-        approval = await self._store.get(notice.approval)
-        if approval is None or not self._store.is_intact(approval):
+        if (approval := await self._store.get_intact(notice.approval)) is None:
             return None
         # A program wants every event. A person wants only the latest, and no button that is dead already.
         if approval.state != notice.state and self._spec.is_for_people:

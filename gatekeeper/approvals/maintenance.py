@@ -12,7 +12,7 @@ from gatekeeper.approvals.store import spending, usage
 from gatekeeper.core.errors import GatekeeperError
 from gatekeeper.core.tasks import Tasks, retry
 from gatekeeper.ipc.messages.supervisor import Begin
-from gatekeeper.policy.approval import SANDBOX_ENDED, Approval
+from gatekeeper.policy.approval import SANDBOX_ENDED
 
 _log = logging.getLogger(__name__)
 _SWEEP_SECONDS = 1.0
@@ -45,7 +45,7 @@ class Maintenance:
     async def review(self) -> None:
         """Brings this daemon's approvals in line with a new configuration."""
         async with self._store.transaction():
-            await self._distribute()
+            await self._store.outbox.distribute(self._store.get_intact)
             own = {name for _, name in await self._store.unfinished(math.inf)} & self._service.sandboxes.keys()
             for name in own:
                 await self._review(name)
@@ -78,14 +78,7 @@ class Maintenance:
                     await store.cancel_all(sandbox, SANDBOX_ENDED)
                     await usage.forget(store.database, sandbox)
                 await store.outbox.adopt(daemon)
-            await self._distribute()
-
-    async def _distribute(self) -> None:
-        async def intact(approval_id: str) -> Approval | None:
-            approval = await self._store.get(approval_id)
-            return approval if approval and self._store.is_intact(approval) else None
-
-        await self._store.outbox.distribute(intact)
+            await store.outbox.distribute(store.get_intact)
 
     async def _review(self, name: str) -> None:
         """Cancels what a sandbox's rules no longer support, and tells any new channel what is pending."""

@@ -89,7 +89,7 @@ def note_process(entry: Entry, process: Descriptor) -> None:
     try:
         fields = Path(f"/proc/self/fdinfo/{process.fileno()}").read_text().split()
         entry.pid = int(fields[fields.index("Pid:") + 1])
-        entry.started = _started(entry.pid)
+        entry.started = start_time(entry.pid)
     except (OSError, ValueError):
         raise GatekeeperError("the sandbox's process has ended, or the daemon cannot see it") from None
 
@@ -109,7 +109,7 @@ def locate(
     if entry.boot != this_boot():
         return None
     with suppress(OSError):
-        if entry.pid is not None and _started(entry.pid) == entry.started and (found := _through(entry.pid, entry)):
+        if entry.pid is not None and start_time(entry.pid) == entry.started and (found := _through(entry.pid, entry)):
             return found
     with suppress(OSError):
         if entry.path is not None and Path(entry.path).stat().st_ino == entry.namespace:
@@ -147,5 +147,6 @@ def _through(pid: int, entry: Entry) -> tuple[Descriptor, Descriptor] | None:
     return (namespace, process) if os.fstat(namespace.fileno()).st_ino == entry.namespace else None
 
 
-def _started(pid: int) -> int:
-    return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19])
+def start_time(pid: int, proc: Path = Path("/proc")) -> int:
+    """In clock ticks since the boot."""
+    return int((proc / f"{pid}/stat").read_bytes().rpartition(b")")[2].split()[19])

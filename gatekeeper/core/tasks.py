@@ -183,6 +183,16 @@ def next_turn() -> Generator[None]:
     yield
 
 
+async def until_first(*waits: Coroutine[Any, Any, object]) -> None:
+    """Wait for one of several things to end, and cancel the rest."""
+    tasks = [asyncio.create_task(wait) for wait in waits]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
 async def until_readable(descriptor: int) -> None:
     loop, ready = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(descriptor, ready.set)

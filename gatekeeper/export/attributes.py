@@ -22,8 +22,7 @@ _OWN = (
 )
 _NAMES = _CONVENTIONAL | {name: f"gatekeeper.{name}" for name in _OWN}
 _METHODS = ("CONNECT", "DELETE", "GET", "HEAD", "OPTIONS", "PATCH", "POST", "PUT", "TRACE")
-_TRANSPORTS = {"http": "tcp", "tls": "tcp", "tcp": "tcp", "connect": "tcp", "inbound": "tcp", "udp": "udp"}
-_TRANSPORTS |= {"postgres": "tcp"}
+_TRANSPORTS = dict.fromkeys(("http", "tls", "tcp", "connect", "inbound", "postgres"), "tcp") | {"udp": "udp"}
 
 
 def of_record(record: dict[str, Any]) -> Attributes:

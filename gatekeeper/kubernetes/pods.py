@@ -150,7 +150,12 @@ def inbound_ports(found: PodObject) -> tuple[int, ...]:
     return tuple(sorted({port for container in found.spec.all_containers for port in container.inbound()}))
 
 
-def way_round(found: PodObject) -> str | None:
+def why_unguardable(found: PodObject) -> str | None:
+    bypass = _bypass(found)
+    return bypass and f"no gateway holds a pod that has {bypass}"
+
+
+def _bypass(found: PodObject) -> str | None:
     """What would let the pod get round a gateway. Admission refuses these too, unless it is broken or came later."""
     if found.spec.host_network:
         return "hostNetwork"

@@ -7,7 +7,7 @@ import pytest
 
 from gatekeeper.kubernetes.node.processes import container_in
 from gatekeeper.kubernetes.node.sandboxes import search_list
-from gatekeeper.kubernetes.pods import PodObject, inbound_ports, way_round
+from gatekeeper.kubernetes.pods import PodObject, inbound_ports, why_unguardable
 
 UID, ID = "0b1c2d3e-4f50-4162-8374-95a6b7c8d9e0", "ab" * 32
 SLICE = f"kubepods-burstable-pod{UID.replace('-', '_')}.slice"
@@ -36,7 +36,9 @@ def test_inbound_ports_are_those_declared_and_those_that_the_kubelet_calls():
     ],
 )
 def test_what_gets_round_a_gateway_is_named(kind, security, expected):
-    found = way_round(msgspec.convert({"metadata": {}, "spec": {kind: [{}, {"securityContext": security}]}}, PodObject))
+    found = why_unguardable(
+        msgspec.convert({"metadata": {}, "spec": {kind: [{}, {"securityContext": security}]}}, PodObject)
+    )
     assert found is None if expected is None else expected in found
 
 

@@ -93,6 +93,10 @@ class ApprovalStore:
     async def get(self, approval_id: str | None) -> Approval | None:
         return next(iter(await self._select("id = ?", approval_id)), None)
 
+    async def get_intact(self, approval_id: str) -> Approval | None:
+        approval = await self.get(approval_id)
+        return approval if approval and self.is_intact(approval) else None
+
     async def live(self, sandbox: str) -> list[Approval]:
         return await self._select(f"sandbox = ? AND {_LIVE}", sandbox)
 
@@ -231,7 +235,7 @@ class ApprovalStore:
         waiting = [approval_id for approval_id, announced in pending if not announced]
         for approval_id in waiting[: max(0, self.max_announced - len(pending) + len(waiting))]:
             await self.database.execute("UPDATE approvals SET announced = 1 WHERE id = ?", approval_id)
-            if (approval := await self.get(approval_id)) and self.is_intact(approval):
+            if approval := await self.get_intact(approval_id):
                 await self.outbox.announce(approval)
 
     async def adopt(self, sandbox: str) -> None:

@@ -65,7 +65,7 @@ def _checked(approval: Approval) -> Approval:
     """The row, or a stand-in if it is damaged, so that it does not hide the others."""
     try:
         msgspec.convert(msgspec.structs.asdict(approval), Approval).as_shown()
-    except (msgspec.DecodeError, ValueError, OverflowError, OSError):
+    except (ValueError, OverflowError, OSError):
         subject = msgspec.json.encode(_UNREADABLE).decode()
         return Approval(str(approval.id), "", "", None, "", "", "cancelled", 0, 0, 0, None, _UNREADABLE.why, subject)
     return approval

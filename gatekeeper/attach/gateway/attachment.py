@@ -14,6 +14,7 @@ from gatekeeper.attach.lingering import once_free
 from gatekeeper.attach.liveness import POLL_SECONDS, Entry, ExitWatcher, this_boot
 from gatekeeper.core import limits
 from gatekeeper.core.errors import GatekeeperError
+from gatekeeper.core.tasks import until_first
 from gatekeeper.ipc.forking import KEPT, in_child
 from gatekeeper.ipc.messages.gateway import Gateway
 from gatekeeper.ipc.messages.launch import Attach
@@ -153,15 +154,7 @@ class Gateways:
                 await in_child(work, Done, limits.CALL_SECONDS, *filter(None, (gateway, namespace)))
 
     async def until_gone(self, entry: Entry, process: Descriptor | None) -> None:
-        waits = [
-            asyncio.create_task(self._exit_watcher.until_gone(entry, process)),
-            asyncio.create_task(self._until_unpinned(entry.sandbox.id)),
-        ]
-        try:
-            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for wait in waits:
-                wait.cancel()
+        await until_first(self._exit_watcher.until_gone(entry, process), self._until_unpinned(entry.sandbox.id))
 
     async def _until_unpinned(self, sandbox: str) -> None:
         with suppress(OSError):

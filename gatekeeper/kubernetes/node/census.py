@@ -10,7 +10,7 @@ from gatekeeper.kubernetes.api import Api
 from gatekeeper.kubernetes.node.events import Events
 from gatekeeper.kubernetes.node.sandboxes import Sandboxes
 from gatekeeper.kubernetes.node.settings import Settings
-from gatekeeper.kubernetes.pods import PodList, PodObject, way_round
+from gatekeeper.kubernetes.pods import PodList, PodObject, why_unguardable
 
 _PAUSE_SECONDS = 60.0  # between listings; only a listing shows a pod with hostNetwork
 _TROUBLED_PAUSE_SECONDS = 5.0
@@ -33,8 +33,8 @@ def trouble_of(pod: PodObject, noted: Trouble | None, *, is_attached: bool) -> T
         return noted
     if not pod.status.is_wired:
         return None
-    if way := way_round(pod):
-        return Trouble(f"no gateway holds a pod that has {way}", is_running=not pod.is_held)
+    if cause := why_unguardable(pod):
+        return Trouble(cause, is_running=not pod.is_held)
     if is_attached or (pod.has_guard and not pod.is_held):  # it is ending, or was detached
         return None
     return Trouble(_NOT_FOUND, is_running=not pod.is_held)

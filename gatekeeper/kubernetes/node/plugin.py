@@ -14,7 +14,7 @@ from gatekeeper.core.errors import GatekeeperError
 from gatekeeper.kubernetes.api import Api
 from gatekeeper.kubernetes.node.census import Census, Trouble
 from gatekeeper.kubernetes.node.sandboxes import Sandboxes
-from gatekeeper.kubernetes.pods import PodObject, way_round
+from gatekeeper.kubernetes.pods import PodObject, why_unguardable
 
 
 class _Request(msgspec.Struct):
@@ -70,8 +70,8 @@ class PluginServer:
     async def _attach(self, pod: PodObject, request: _Request) -> None:
         if not self._has_policy():
             raise GatekeeperError("the policy is refused, and this node has no older one; see the daemon's Events")
-        if way := way_round(pod):
-            raise GatekeeperError(f"no gateway holds a pod that has {way}")
+        if cause := why_unguardable(pod):
+            raise GatekeeperError(cause)
         await self._sandboxes.attach(pod, request.container, Path(request.netns), request.interface)
 
     async def _pod_of(self, request: _Request) -> PodObject:

@@ -5,6 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from gatekeeper.attach.liveness import start_time
+
 # With the cgroupfs driver: .../podUID/ID. With systemd's: ...-podUID.slice/RUNTIME-ID.scope, with _ for - in the UID.
 _CGROUP = re.compile(r"pod([0-9a-f_-]{32,36})(?:\.slice)?[/:](?:[a-z-]+[-:])?([0-9a-f]{64})")
 
@@ -28,8 +30,8 @@ def containers_by_namespace(proc: Path) -> dict[int, list[Container]]:
     for folder in proc.glob("[0-9]*"):
         with suppress(OSError):  # it has ended
             if container := container_in((folder / "cgroup").read_text(errors="replace")):
-                started = int((folder / "stat").read_bytes().rpartition(b")")[2].split()[19])
-                seen.append((started, int(folder.name), (folder / "ns/net").stat().st_ino, container))
+                pid = int(folder.name)
+                seen.append((start_time(pid, proc), pid, (folder / "ns/net").stat().st_ino, container))
     found: dict[int, list[Container]] = {}
     for _, _, inode, container in sorted(seen):
         found.setdefault(inode, []).append(container)

@@ -18,7 +18,7 @@ from gatekeeper.kubernetes.node.events import Events
 from gatekeeper.kubernetes.node.processes import Container, containers_by_namespace
 from gatekeeper.kubernetes.node.sandboxes import Sandboxes
 from gatekeeper.kubernetes.node.settings import Settings
-from gatekeeper.kubernetes.pods import PodObject, way_round
+from gatekeeper.kubernetes.pods import PodObject, why_unguardable
 
 _LONGEST_PAUSE_SECONDS = 30.0  # between looks at a namespace that is nobody's, or cannot be attached
 _ORPHAN_SECONDS = 120.0  # longer than the plugin waits for an ADD
@@ -87,8 +87,8 @@ class Sweep:
     async def _attach(self, pod: PodObject, container: str, netns: Path) -> bool:
         if not pod.status.is_wired:  # with a user namespace of its own, a pod has a process before it has a network
             return False
-        if pod.is_held and (way := way_round(pod)):  # a gateway would let its guard end
-            self._census.note(pod, Trouble(f"no gateway holds a pod that has {way}", is_running=False))
+        if pod.is_held and (cause := why_unguardable(pod)):  # a gateway would let its guard end
+            self._census.note(pod, Trouble(cause, is_running=False))
             return False
         pin = self._host.pin(container)
         is_new = not pin.exists()

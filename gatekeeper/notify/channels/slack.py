@@ -39,7 +39,7 @@ _ABOUT_ONE_MESSAGE = (
 _MESSAGE_GONE = ("message_not_found", "cant_update_message", "edit_window_closed")
 _CLICKS_AT_ONCE = 256
 _ANSWER_SECONDS = 2.0  # Slack waits three
-_MALFORMED = (msgspec.DecodeError, msgspec.ValidationError, ValueError, RecursionError, LookupError)
+_MALFORMED = (ValueError, RecursionError, LookupError)
 
 
 class _Named(msgspec.Struct):

@@ -89,7 +89,7 @@ class Webhook(Channel):
         try:
             data = msgspec.json.decode(body, type=_Callback).data
             seconds = None if data.allow_for is None else values.duration(data.allow_for)
-        except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        except (ValueError, RecursionError) as error:
             return 400, {"error": str(error)[:200]}
         decision = Decision(data.id, data.decision == "approve", data.reason, seconds, "pending", data.others)
         try:

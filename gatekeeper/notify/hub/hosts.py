@@ -86,8 +86,8 @@ class Hosts:
         """A host's links: those of `serve` before those of private daemons, and the newest first."""
         return sorted(self._links.get(node, ()), key=lambda link: (not link.daemon.startswith("serve-"), -link.since))
 
-    def connected(self) -> dict[str, HostLink]:
-        return {node: self.links_of(node)[0] for node in self._links}
+    def connected(self) -> dict[str, list[HostLink]]:
+        return {node: self.links_of(node) for node in self._links}
 
     async def owner_of(self, node: str, approval: str) -> HostLink:
         """The link to the daemon that has an approval. Raises GatekeeperError if the host is not connected."""

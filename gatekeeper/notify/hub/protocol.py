@@ -16,7 +16,7 @@ from gatekeeper.core.errors import GatekeeperError
 from gatekeeper.ipc.messages import chat
 from gatekeeper.ipc.messages.commands import Listing
 from gatekeeper.ipc.messages.fields import Id
-from gatekeeper.ipc.wire import Done, Message
+from gatekeeper.ipc.wire import CallFailed, Done, Message
 from gatekeeper.policy.approval import Approval
 from gatekeeper.policy.hub import HubChannel
 
@@ -25,6 +25,7 @@ PATH = "/connect"
 RELEASE_HEADER = "Gatekeeper-Release"
 DAEMON_HEADER = "Gatekeeper-Daemon"
 PROBLEM_HEADER = "Gatekeeper-Problem"  # why the hub refuses a host
+UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _PLAIN = re.compile(r"[A-Za-z0-9_.:/*-]{0,253}")
 
 # What the hub may ask of a host's control process, and the reply to each.
@@ -39,6 +40,13 @@ RELAYED: dict[type[Message], type[Message]] = {
     chat.FindSandboxes: chat.FoundSandboxes,
     chat.CutOff: Done,
 }
+
+
+class MalformedApproval(CallFailed):
+    """A host sent what no daemon would have stored."""
+
+    def __init__(self, node: str) -> None:
+        super().__init__(f"host {node} sent a malformed approval")
 
 
 class Welcome(Message, frozen=True, forbid_unknown_fields=False):
@@ -67,23 +75,23 @@ def agreed_version(offered: str, release: str) -> int:
 
 
 def stamped(approval: Approval, node: str) -> Approval:
-    """A host's approval, under the name that the host has proved. Raises GatekeeperError if it is malformed."""
+    """A host's approval, under the name that the host has proved. Raises MalformedApproval."""
     try:
         subject = replace(approval.read_subject(), node=node)
-    except (msgspec.DecodeError, RecursionError):
-        raise GatekeeperError(f"host {node} sent a malformed approval") from None
+    except UNDECODABLE:
+        raise MalformedApproval(node) from None
     # Messages show these as they are, so with any other character they could pass for another host's.
     plain = approval.sandbox, approval.credential or "", subject.host if subject.host_listed else ""
     if not re.fullmatch(r"[0-9a-f]{1,64}", approval.id) or not all(map(_PLAIN.fullmatch, plain)):
-        raise GatekeeperError(f"host {node} sent a malformed approval")
+        raise MalformedApproval(node)
     return replace(approval, subject=msgspec.json.encode(subject).decode())
 
 
 def read_stamped(posted: chat.Posted, node: str) -> tuple[Approval, bytes | None]:
     try:
         approval, body = posted.read()
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        raise GatekeeperError(f"host {node} sent a malformed approval") from None
+    except UNDECODABLE:
+        raise MalformedApproval(node) from None
     return stamped(approval, node), body
 
 

@@ -76,7 +76,7 @@ class ServiceAccounts:
                 if response.status >= 300:
                     raise GatekeeperError(f"the API server answered {response.status} to the hub's TokenReview")
                 return msgspec.json.decode(await response.read(), type=_Review).status
-        except (aiohttp.ClientError, OSError, ValueError, msgspec.DecodeError) as error:
+        except (aiohttp.ClientError, OSError, ValueError) as error:
             raise GatekeeperError(f"the API server: {describe(error)}") from None
 
 

@@ -14,7 +14,6 @@ from gatekeeper.core import limits
 from gatekeeper.core.errors import GatekeeperError
 from gatekeeper.core.tasks import Tasks
 from gatekeeper.ipc.messages.chat import FindApprovals, FoundApprovals, GetOverview, Overview
-from gatekeeper.ipc.wire import CallFailed
 from gatekeeper.notify.control import ControlClient, Found
 from gatekeeper.notify.hub import protocol
 from gatekeeper.notify.hub.hosts import HostLink, Hosts
@@ -28,7 +27,6 @@ _GRACE_SECONDS = 0.25  # for a host that failed the last time, once all others h
 _FINDING_SECONDS = 60.0
 _ROW_BYTES = 512 * limits.KIB  # on average, in a list
 _LATEST_TIME = 2**36
-_MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 class HostClient(ControlClient):
@@ -40,28 +38,25 @@ class HostClient(ControlClient):
 
     async def find(self, wanted: FindApprovals) -> Found:
         found = await self._peer.call(wanted, FoundApprovals)
-        with suppress(*_MALFORMED):
+        with suppress(*protocol.UNDECODABLE):
             if found.rows.size() <= wanted.limit * _ROW_BYTES and 0 <= found.pending <= found.total < 2**31:
                 rows = msgspec.json.decode(found.rows.read_all(), type=list[Approval])[: wanted.limit]
                 return Found(list(map(self._checked, rows)), found.total, found.pending)
-        raise self._malformed()
+        raise protocol.MalformedApproval(self._node)
 
     async def approval(self, person: str, approval_id: str) -> tuple[Approval | None, str | None]:
-        with suppress(*_MALFORMED):
+        with suppress(*protocol.UNDECODABLE):
             approval, barred = await super().approval(person, approval_id)
             if approval is None or approval.id == approval_id:
                 return approval and self._checked(approval), barred
-        raise self._malformed()
+        raise protocol.MalformedApproval(self._node)
 
     def _checked(self, approval: Approval) -> Approval:
         approval = protocol.stamped(approval, self._node)
         times = approval.created, approval.expires, *(step.time or 0 for step in approval.read_history())
         if not all(0 <= each < _LATEST_TIME for each in times):
-            raise self._malformed()
+            raise protocol.MalformedApproval(self._node)
         return approval
-
-    def _malformed(self) -> CallFailed:
-        return CallFailed(f"host {self._node} sent a malformed approval")
 
 
 class Pending(NamedTuple):
@@ -128,7 +123,7 @@ class Survey:
     async def pending(self, wanted: FindApprovals) -> Pending:
         """Every host's newest comes before any host's second, so that none can push another's off the page."""
         wanted = msgspec.structs.replace(wanted, state="pending", offset=0, limit=ROWS_OF_A_HOST)
-        links = self._links()
+        links = self._hosts.connected()
         answers = await self.ask(_all(links), lambda link: HostClient(link).find(wanted))
         ranked: list[tuple[int, Approval]] = []
         more = {}
@@ -141,15 +136,13 @@ class Survey:
                 more[node] = left_out
         ranked.sort(key=lambda each: (each[0], -each[1].created))
         silent = sorted({link.node for link in _all(links) if link not in answers})
-        absent, is_new = (
-            len(self._hosts.last_seen.keys() - links.keys()),
-            time.monotonic() - self._started < _FINDING_SECONDS,
-        )
+        absent = len(self._hosts.last_seen.keys() - links.keys())
+        is_new = time.monotonic() - self._started < _FINDING_SECONDS
         return Pending([row for _, row in ranked], more, silent, absent, is_new)
 
     async def hosts(self) -> tuple[list[HostRow], str | None]:
         """Every host, those that need attention first; and the policy that more of them have than any other."""
-        links = self._links()
+        links = self._hosts.connected()
         answers = await self.ask(_all(links), lambda link: link.call(GetOverview(), Overview))
         counted = Counter(answers[own[0]].policy for own in links.values() if own[0] in answers).most_common(2)
         usual = counted[0][0] if counted and (len(counted) == 1 or counted[0][1] > counted[1][1]) else None
@@ -162,9 +155,6 @@ class Survey:
             differs = overview is not None and overview.policy != usual
             rows.append(HostRow(node, own[0].release, overview, True, own[0].heard, sandboxes, differs))
         return sorted(rows, key=lambda row: (row.health == "healthy", not row.differs, row.node)), usual
-
-    def _links(self) -> dict[str, list[HostLink]]:
-        return {node: self._hosts.links_of(node) for node in self._hosts.connected()}
 
 
 def _all(links: dict[str, list[HostLink]]) -> list[HostLink]:

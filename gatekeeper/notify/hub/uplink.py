@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from gatekeeper import __version__
 from gatekeeper.core import limits
 from gatekeeper.core.errors import GatekeeperError
-from gatekeeper.core.tasks import OUTAGE_SECONDS, Job, Tasks
+from gatekeeper.core.tasks import OUTAGE_SECONDS, Job, Tasks, until_first
 from gatekeeper.core.text import clipped
 from gatekeeper.credentials.sources.files import SecretUnavailable, one_line
 from gatekeeper.ipc.channel import Handler, Peer
@@ -218,12 +218,7 @@ class Uplink:
             except CallFailed:
                 await asyncio.sleep(1)
                 continue
-            waits = [asyncio.create_task(event.wait()) for event in (changed, control.closed)]
-            try:
-                await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                for wait in waits:
-                    wait.cancel()
+            await until_first(changed.wait(), control.closed.wait())
             if control.closed.is_set():
                 self._told.clear()
 

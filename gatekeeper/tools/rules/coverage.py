@@ -17,6 +17,7 @@ from gatekeeper.policy.rules.rule import Rule
 from gatekeeper.tools.rules import changes
 
 FETCH = "(fetch)"
+MOST_COMPARED = 16  # of the rules that share one reach
 _MARKED_LABEL = re.compile("\0[0-9a-f]*\1")
 
 
@@ -30,6 +31,11 @@ class Reach(NamedTuple):
     path: str | None
     repository: str | None
     ref: str | None
+
+    @property
+    def any_request(self) -> "Reach":
+        """The same host, port and user, whatever is asked of the host."""
+        return self._replace(method=None, path=None, repository=None, ref=None)
 
     def __str__(self) -> str:
         where = self.host if self.port is None else f"{join_authority(self.host)}:{self.port}"

@@ -31,8 +31,7 @@ def _not_set_in(rules: RuleSet, rule: Rule) -> Iterator[tuple[str, Reach]]:
 
 def _may_pass(rule: Rule, reach: Reach, rules: RuleSet) -> bool:
     """Whether some of a reach may be let out: by a rule, by a person, or because its host is only observed."""
-    whole = reach._replace(method=None, path=None, repository=None, ref=None)
-    is_observed = rules.observes or any(other.observed for other in rules.grants.meeting(rule, whole))
+    is_observed = rules.observes or any(other.observed for other in rules.grants.meeting(rule, reach.any_request))
     return is_observed or rules.asks_by_default or any(rules.grants.meeting(rule, reach))
 
 

@@ -8,10 +8,8 @@ from gatekeeper.policy.package_schema import Packages
 from gatekeeper.policy.packages.names import Names, normal_pattern
 from gatekeeper.policy.rules.rule import Rule
 from gatekeeper.tools.rules.changes import Details, Widening, listing
-from gatekeeper.tools.rules.coverage import reaches
+from gatekeeper.tools.rules.coverage import MOST_COMPARED, reaches
 from gatekeeper.tools.rules.rule_set import RuleSet
-
-_SHARERS = 16
 
 
 def looser_terms(old: Rule, new: Rule) -> Details:
@@ -59,7 +57,7 @@ def _lost(rule: Rule, spec: Packages, new: RuleSet, *, is_read: bool) -> Iterato
         heirs = [
             each for each in new.grants.covering(rule, reach) if _is_for(spec, each) and each.lapses >= rule.lapses
         ]
-        met = list(islice(new.grants.meeting(rule, reach), _SHARERS))
+        met = list(islice(new.grants.meeting(rule, reach), MOST_COMPARED))
         if not rule.observed and not any(not heir.observed and not any(looser_terms(rule, heir)) for heir in heirs):
             for other in heirs[:1] or met:
                 yield from (Widening(subject, *each) for each in looser_terms(rule, other))

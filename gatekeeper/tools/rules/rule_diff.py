@@ -22,12 +22,19 @@ from gatekeeper.policy.rules.rule import WEB_PORTS, Rule
 from gatekeeper.policy.spending.accounts import OF_MODELS, OF_TRAFFIC, quota_of
 from gatekeeper.tools.rules import changes
 from gatekeeper.tools.rules.changes import Details, Widening, added, listing, outside_ranges
-from gatekeeper.tools.rules.coverage import Coverage, Reach, any_contains, common_scope, gaps, outline, reaches
+from gatekeeper.tools.rules.coverage import (
+    MOST_COMPARED,
+    Coverage,
+    Reach,
+    any_contains,
+    common_scope,
+    gaps,
+    outline,
+    reaches,
+)
 from gatekeeper.tools.rules.package_diff import looser_terms, package_widenings
 from gatekeeper.tools.rules.rule_set import RuleSet, bodies_refused_by, rule_key
 from gatekeeper.tools.rules.server_tool_diff import added_kinds
-
-_SHARERS = 16
 
 
 def widenings(old: RuleSet, new: RuleSet) -> Iterator[Widening]:
@@ -55,7 +62,7 @@ def _granted(rule: Rule, old: RuleSet, new: RuleSet) -> Iterator[Widening]:
     subject, same_name = f"rule '{rule.name}'", old.named.get(rule.name)
     verb = "allows" if rule.action == "allow" else "lets a person approve"
     for reach in reaches(rule, new.denies, old.grants):
-        if any(_binds(deny, reach) and deny.lapses >= rule.lapses for deny in new.denies.covering(rule, reach)):
+        if _is_denied(rule, reach, new):
             continue
         fewest: list[tuple[str, str]] | None = None
         for other in old.grants.covering(rule, reach):
@@ -103,7 +110,7 @@ def _lost_terms(rule: Rule, reach: Reach, new: RuleSet) -> Iterator[Widening]:
         return other.action == "ask" and not any(_easier_approval(rule, other))
 
     successors = [*(deny for deny in new.denies.covering(rule, reach) if _binds(deny, reach))]
-    successors += islice((ask for ask in new.grants.covering(rule, reach) if is_as_strict(ask)), _SHARERS)
+    successors += islice((ask for ask in new.grants.covering(rule, reach) if is_as_strict(ask)), MOST_COMPARED)
     if any(successor.lapses >= rule.lapses for successor in successors):
         return
     easier = next((other for other in new.grants.meeting(rule, reach) if not is_as_strict(other)), None)
@@ -120,8 +127,8 @@ def _lost_terms(rule: Rule, reach: Reach, new: RuleSet) -> Iterator[Widening]:
 
 def _observed_instead(rule: Rule, reach: Reach, new: RuleSet) -> Iterator[Widening]:
     """How the loss of an ask widens where the rules only observe, so that what no rule matches passes."""
-    whole = reach._replace(method=None, path=None, repository=None, ref=None)
-    if rule.observed or any(other.observed and other.action == "allow" for other in new.grants.meeting(rule, whole)):
+    met = new.grants.meeting(rule, reach.any_request)
+    if rule.observed or any(other.observed and other.action == "allow" for other in met):
         yield from _narrowed(rule, reach, new, f"no longer asks about {reach}, which is only observed")
 
 
@@ -166,7 +173,7 @@ def _lost_budget(rule: Rule, new: RuleSet) -> Iterator[Widening]:
     for reach in reaches(rule, new.grants):
         found = {other for other in new.grants.covering(rule, reach) if holds(other) and other.lapses >= rule.lapses}
         if not found:
-            met = list(islice(new.grants.meeting(rule, reach), _SHARERS))
+            met = list(islice(new.grants.meeting(rule, reach), MOST_COMPARED))
             if loose := [other for other in met if not holds(other)]:
                 details = list(_larger_budget(rule, loose[0])) or [("budget", "is only observed")]
                 yield from (Widening(subject, key, detail) for key, detail in details)
@@ -197,7 +204,7 @@ def _lost_refusals(rule: Rule, new: RuleSet) -> Iterator[Widening]:
     if rule.spec.credential is None and not may_fail:
         return
     for reach in reaches(rule, new.grants):
-        if any(_binds(deny, reach) and deny.lapses >= rule.lapses for deny in new.denies.covering(rule, reach)):
+        if _is_denied(rule, reach, new):
             continue
         successors = [other for other in new.grants.covering(rule, reach) if other.lapses >= rule.lapses]
         successors += _with_other_server_tools(rule, reach, new)
@@ -335,6 +342,11 @@ def _most(quota: Quota, within: Quota) -> float:
     if quota.seconds >= within.seconds or quota.amount == 0:
         return quota.amount
     return math.inf if within.seconds == math.inf else quota.amount * math.ceil(within.seconds / quota.seconds)
+
+
+def _is_denied(rule: Rule, reach: Reach, rules: RuleSet) -> bool:
+    """Whether a deny refuses all of a rule's reach, for as long as the rule lasts."""
+    return any(_binds(deny, reach) and deny.lapses >= rule.lapses for deny in rules.denies.covering(rule, reach))
 
 
 def _binds(deny: Rule, reach: Reach) -> bool:

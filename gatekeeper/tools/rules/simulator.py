@@ -120,7 +120,8 @@ class Simulator:
             return host_rules.judge_connection(probe.moment)
         if probe.disagreement is not None:
             return probe.disagreement
-        verdict, content = self._judged(host_rules, probe.request, probe)
+        content = Content(probe.request, probe.body)
+        verdict = host_rules.judge_request(content, probe.moment)
         if verdict.decision != "deny" and form_overrides.may_override(host_rules, probe.request):
             try:
                 form_overrides.check_kept(host_rules, content, verdict, probe.body, probe.moment)
@@ -141,10 +142,6 @@ class Simulator:
                 waived = verdict.waived or unpriced(drawn_on, pricing, size)
                 return unpriced(binding, pricing, size) or replace(verdict, waived=waived)
         return verdict
-
-    def _judged(self, host_rules: HostRules, request: Request, probe: Probe) -> tuple[Verdict, Content]:
-        content = Content(request, probe.body)
-        return host_rules.judge_request(content, probe.moment), content
 
 
 def _look_up(sandbox_policy: SandboxPolicy, name: str) -> Verdict:
