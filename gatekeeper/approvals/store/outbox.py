@@ -13,8 +13,8 @@ from contextlib import suppress
 
 import msgspec
 
+from gatekeeper.approvals.store import alert_progress
 from gatekeeper.approvals.store.database import Database
-from gatekeeper.audit.chain import daemon_mark
 from gatekeeper.core import limits
 from gatekeeper.policy import schema
 from gatekeeper.policy.alert import RECORDS_FAILED, Alert
@@ -109,17 +109,6 @@ class Outbox:
                 " ORDER BY state, serial DESC LIMIT -1 OFFSET ?)",
                 *(channel, limits.QUEUED_ALERTS),
             )
-
-    async def load_checkpoint(self) -> list[tuple[int, bytes | None]]:
-        """The number of the last violation that was alerted on, and the counts up to it. Empty if there is none."""
-        query = "SELECT seq, counts FROM watched LEFT JOIN alert_counts USING (daemon) WHERE daemon = ?"
-        return await self._database.fetch(query, daemon_mark(self.daemon))
-
-    async def save_checkpoint(self, seq: int, counts: bytes) -> None:
-        mark, execute = daemon_mark(self.daemon), self._database.execute
-        await execute("INSERT OR REPLACE INTO watched VALUES (?, ?, ?)", mark, seq, time.time())
-        await execute("INSERT OR REPLACE INTO alert_counts VALUES (?, ?)", mark, counts)
-        await execute("DELETE FROM alert_counts WHERE daemon NOT IN (SELECT daemon FROM watched)")
 
     async def announce(self, approval: Approval) -> None:
         """Queues an approval for each channel that is for its sandbox and has not been told of it."""
@@ -228,7 +217,7 @@ class Outbox:
     async def prune(self) -> int:
         """Deletes what is too old to be sent, and gives the number of notices."""
         oldest = time.time() - _NOTICE_SECONDS
-        await self._database.execute("DELETE FROM watched WHERE daemon != 's' AND created < ?", oldest)
+        await alert_progress.prune(self._database, oldest)
         return await self._database.execute("DELETE FROM outbox WHERE created < ?", oldest)
 
     async def _queue(self, approval: Approval, channel: str) -> None:

@@ -17,6 +17,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from gatekeeper.approvals.store import alert_progress
 from gatekeeper.approvals.store.approvals import ApprovalStore
 from gatekeeper.approvals.store.outbox import Notice
 from gatekeeper.audit import chain
@@ -225,7 +226,7 @@ class AlertWatcher:
     async def _catch_up(self) -> None:
         """Take up the last control process's counts, and the violations that it had not dealt with."""
         async with self._store.transaction():
-            rows = await self._outbox.load_checkpoint()
+            rows = await alert_progress.load(self._store.database, self._mark)
         files, offset, began = self._start
         for seen, counts in rows:
             batches = self._violations(files, max(0, offset - _LOOKED_BACK_BYTES))
@@ -256,7 +257,7 @@ class AlertWatcher:
                 tallies = {key: dict(each.tally.counts) for key, each in self._sandboxes.items() if each.tally.counts}
                 seen, counts = self._seen, msgspec.json.encode(_Counts(tallies, self._merger.pending()))
                 await self._outbox.store(notices)
-                await self._outbox.save_checkpoint(seen, counts)
+                await alert_progress.save(self._store.database, self._mark, seen, counts)
         except GatekeeperError:
             for notice in notices:
                 self._outbox.hold(notice)
