@@ -1,1 +1,1 @@
-"""Telling people: the chat channels and the approval page."""
+"""Telling people: the chat channels, the approval page, and the hub that serves many hosts."""

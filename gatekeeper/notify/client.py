@@ -1,4 +1,4 @@
-"""Calling chat services. Their URLs can be secrets, so no error quotes one, or a reply."""
+"""Calling chat services, the hub and log stores. Their URLs can be secrets, so no error quotes one, or a reply."""
 
 import os
 import socket
@@ -94,7 +94,7 @@ class _Resolver(AbstractResolver):
 
 
 class Client:
-    """The HTTP client of every channel. It follows the configuration's name servers, roots and corporate proxy."""
+    """Makes every such connection, by the configuration's name servers, roots and corporate proxy."""
 
     def __init__(
         self, policy: Policy, roots: Roots, read_secret: ReadSecret, open_syslog: OpenSyslog | None = None

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from gatekeeper.config.state_dir import StateDir
 from gatekeeper.core.errors import GatekeeperError
-from gatekeeper.kubernetes.node import chain, installation, seccomp, sweep, trial
+from gatekeeper.kubernetes.node import bin_dir_check, chain, installation, seccomp, sweep
 from gatekeeper.kubernetes.node.settings import Host, Settings
 from gatekeeper.policy.model import Pod
 
@@ -128,7 +128,7 @@ def start_pod(host, *programs):
 
 @pytest.fixture
 def on_trial(host, monkeypatch):
-    monkeypatch.setattr(trial, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(bin_dir_check, "_PATIENCE_SECONDS", 0)
     write(host, {"10-a.conflist": LIST})
     (installed := installer(host)).ensure()
     return installed
@@ -155,7 +155,7 @@ def test_the_entry_is_taken_out_if_a_pod_starts_with_no_program_of_its_folder(
     if is_used_later:
         start_pod(host, "ptp")
     else:
-        monkeypatch.setattr(trial, "_RETRY_SECONDS", 0)
+        monkeypatch.setattr(bin_dir_check, "_RETRY_SECONDS", 0)
     assert on_trial.ensure() == ["10-a.conflist"] and on_trial.ensure() == []
 
 

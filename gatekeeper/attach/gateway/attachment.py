@@ -68,7 +68,7 @@ class Gateways:
             raise GatekeeperError(f"{settings.path} is another sandbox's gateway")
 
         def work() -> wiring.Wired:
-            interface = links.survey(settings.interface)
+            interface = links.read_interface(settings.interface)
             with _in_gateway():
                 if wiring.interfaces():
                     raise GatekeeperError(f"{settings.path} is not a new namespace")

@@ -59,7 +59,7 @@ def _routing() -> Iterator[Any]:
         raise OSError(error.code, f"the kernel refused a link or a route: {os.strerror(error.code)}") from None
 
 
-def survey(wanted: str | None) -> Interface:
+def read_interface(wanted: str | None) -> Interface:
     """The one interface of this namespace. Raises GatekeeperError unless a gateway can take it."""
     names = wiring.interfaces()
     if not names:

@@ -14,7 +14,6 @@ from gatekeeper.daemon.supervisor import storage
 from gatekeeper.daemon.supervisor.process import say
 from gatekeeper.ipc.messages.commands import GetStatus, Reload, Reloaded, Status
 from gatekeeper.kubernetes.api import Api
-from gatekeeper.kubernetes.node.census import Census
 from gatekeeper.kubernetes.node.events import Events
 from gatekeeper.kubernetes.node.installation import Installation, PluginNotFound
 from gatekeeper.kubernetes.node.plugin import PluginServer
@@ -22,6 +21,7 @@ from gatekeeper.kubernetes.node.policy import Origin, PolicyFiles, Revision
 from gatekeeper.kubernetes.node.sandboxes import Sandboxes
 from gatekeeper.kubernetes.node.settings import Settings
 from gatekeeper.kubernetes.node.sweep import Sweep
+from gatekeeper.kubernetes.node.unattached import UnattachedPodReporter
 from gatekeeper.linux.files import short_path
 from gatekeeper.net.web_server import WebServer
 
@@ -47,9 +47,9 @@ class _Agent:
         self._files = PolicyFiles(settings)
         self._sandboxes = Sandboxes(settings)
         self._events = Events(settings, api)
-        self._census = Census(settings, api, self._sandboxes, self._events)
-        self._sweep = Sweep(settings, self._census, self._sandboxes, self._events)
-        self._plugin = PluginServer(settings.node, api, self._sandboxes, self._census, lambda: self._has_policy)
+        self._reporter = UnattachedPodReporter(settings, api, self._sandboxes, self._events)
+        self._sweep = Sweep(settings, self._reporter, self._sandboxes, self._events)
+        self._plugin = PluginServer(settings.node, api, self._sandboxes, self._reporter, lambda: self._has_policy)
         self._has_policy = origin != "none"
         self._is_installed = False
         self._tried = self._unkept = revision if origin == "mounted" else None
@@ -80,7 +80,7 @@ class _Agent:
 
     async def _look_at_pods(self) -> None:
         await self._sweep.guard_latecomers()  # first, so that only the pods which it cannot attach are reported
-        await self._census.take()
+        await self._reporter.report()
 
     async def _keep_installed(self) -> None:
         self._is_installed = False

@@ -11,8 +11,8 @@ from gatekeeper.attach.gateway.pins import unpin
 from gatekeeper.config.state_dir import replace_whole
 from gatekeeper.core.errors import GatekeeperError
 from gatekeeper.kubernetes.node import chain, seccomp
+from gatekeeper.kubernetes.node.bin_dir_check import BinDirCheck
 from gatekeeper.kubernetes.node.settings import PLUGIN_TYPE, Host, Settings
-from gatekeeper.kubernetes.node.trial import Trial
 from gatekeeper.linux.files import Descriptor
 
 
@@ -36,7 +36,7 @@ class Installation:
         }
         self._program = settings.plugin
         self._is_copied = False
-        self._trial: Trial | None = None
+        self._check: BinDirCheck | None = None
 
     def ensure(self) -> list[str]:
         """Installs whatever is missing, and gives the names of the files that it changed. Raises GatekeeperError."""
@@ -44,8 +44,8 @@ class Installation:
             if not (self._is_copied and self._host.plugin.exists()):  # first: an entry without it stops every pod
                 replace_whole(self._host.plugin, self._program.read_bytes(), 0o755)
                 self._is_copied = True
-            self._trial = self._trial or Trial(self._host)
-            if self._trial.has_failed():
+            self._check = self._check or BinDirCheck(self._host)
+            if self._check.has_failed():
                 _remove_entries(self._host)
                 raise PluginNotFound("the runtime ran no program in node.cniBinDir for a new pod")
             files = _network_files(self._host.networks)
@@ -57,7 +57,7 @@ class Installation:
 
     def leave(self) -> None:
         """The entry stays for the next daemon, unless it could keep that daemon's own pod from starting."""
-        if self._trial and (self._trial.has_failed() or not self._trial.is_passed):
+        if self._check and (self._check.has_failed() or not self._check.is_passed):
             _remove_entries(self._host)
 
     def _add_to(self, path: Path, *, is_in_use: bool) -> bool:

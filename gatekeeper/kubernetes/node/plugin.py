@@ -12,8 +12,8 @@ import msgspec
 from gatekeeper.core import limits
 from gatekeeper.core.errors import GatekeeperError
 from gatekeeper.kubernetes.api import Api
-from gatekeeper.kubernetes.node.census import Census, Trouble
 from gatekeeper.kubernetes.node.sandboxes import Sandboxes
+from gatekeeper.kubernetes.node.unattached import Trouble, UnattachedPodReporter
 from gatekeeper.kubernetes.pods import PodObject, why_unguardable
 
 
@@ -34,12 +34,12 @@ class PluginServer:
     """Attaches the pods that the plugin names. `has_policy` says whether new ones may start."""
 
     def __init__(
-        self, node: str, api: Api, sandboxes: Sandboxes, census: Census, has_policy: Callable[[], bool]
+        self, node: str, api: Api, sandboxes: Sandboxes, reporter: UnattachedPodReporter, has_policy: Callable[[], bool]
     ) -> None:
         self._node = node
         self._api = api
         self._sandboxes = sandboxes
-        self._census = census
+        self._reporter = reporter
         self._has_policy = has_policy
 
     async def answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -59,9 +59,9 @@ class PluginServer:
             try:
                 await self._attach(pod, request)
             except GatekeeperError as error:
-                self._census.note(pod, Trouble(str(error), is_running=False))
+                self._reporter.note(pod, Trouble(str(error), is_running=False))
                 raise
-            self._census.note(pod, None)
+            self._reporter.note(pod, None)
         elif request.command == "DEL":
             await self._sandboxes.detach(request.container)
         elif await self._sandboxes.find(request.container) is None:

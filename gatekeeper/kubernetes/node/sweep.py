@@ -13,11 +13,11 @@ from gatekeeper.core import limits
 from gatekeeper.core.errors import GatekeeperError
 from gatekeeper.ipc.forking import in_child
 from gatekeeper.ipc.wire import Done
-from gatekeeper.kubernetes.node.census import Census, Trouble
 from gatekeeper.kubernetes.node.events import Events
 from gatekeeper.kubernetes.node.processes import Container, containers_by_namespace
 from gatekeeper.kubernetes.node.sandboxes import Sandboxes
 from gatekeeper.kubernetes.node.settings import Settings
+from gatekeeper.kubernetes.node.unattached import Trouble, UnattachedPodReporter
 from gatekeeper.kubernetes.pods import PodObject, why_unguardable
 
 _LONGEST_PAUSE_SECONDS = 30.0  # between looks at a namespace that is nobody's, or cannot be attached
@@ -29,10 +29,12 @@ type _Namespace = tuple[Path, int]  # its file, and its inode
 class Sweep:
     """Looks at each network namespace on the node until it is attached, or is known to be an unguarded pod's."""
 
-    def __init__(self, settings: Settings, census: Census, sandboxes: Sandboxes, events: Events) -> None:
+    def __init__(
+        self, settings: Settings, reporter: UnattachedPodReporter, sandboxes: Sandboxes, events: Events
+    ) -> None:
         self._settings = settings
         self._host = settings.host
-        self._census = census
+        self._reporter = reporter
         self._sandboxes = sandboxes
         self._events = events
         self._settled: set[_Namespace] = set()
@@ -53,7 +55,7 @@ class Sweep:
             elif containers:
                 unattached[namespace] = containers[0]
         if unattached:
-            pods = await self._census.pods()
+            pods = await self._reporter.pods()
             for namespace, container in unattached.items():
                 pod = pods.get(container.pod_uid)
                 if pod and (not self._guards(pod) or await self._attach(pod, container.id, namespace[0])):
@@ -88,7 +90,7 @@ class Sweep:
         if not pod.status.is_wired:  # with a user namespace of its own, a pod has a process before it has a network
             return False
         if pod.is_held and (cause := why_unguardable(pod)):  # a gateway would let its guard end
-            self._census.note(pod, Trouble(cause, is_running=False))
+            self._reporter.note(pod, Trouble(cause, is_running=False))
             return False
         pin = self._host.pin(container)
         is_new = not pin.exists()
@@ -97,11 +99,11 @@ class Sweep:
                 await in_child(lambda: self._pin_on_node(pin), Done, limits.CALL_SECONDS)
             await self._sandboxes.attach(pod, container, netns, None)
         except GatekeeperError as error:
-            self._census.note(pod, Trouble(f"it cannot be attached: {error}", is_running=not pod.is_held))
+            self._reporter.note(pod, Trouble(f"it cannot be attached: {error}", is_running=not pod.is_held))
             if is_new:
                 pins.unpin(pin)
             return False
-        self._census.note(pod, None)
+        self._reporter.note(pod, None)
         self._events.warn("PodGuardedLate", f"pod {pod.pod} got its network without the plugin, and is attached now")
         return True
 

@@ -19,7 +19,7 @@ from gatekeeper.ipc.messages.chat import Click, GetOwner, GetPosted, Posted
 from gatekeeper.ipc.wire import CallFailed, Done, Message
 from gatekeeper.net.web_server import keep_open
 from gatekeeper.notify.hub import protocol
-from gatekeeper.notify.hub.link import FRAME_BYTES, Link, new_ration
+from gatekeeper.notify.hub.link import FRAME_BYTES, Link, new_rate_limit
 from gatekeeper.notify.hub.posting import Posting
 from gatekeeper.notify.hub.tokens import NODE, BadToken, TokenCheck, is_listed
 from gatekeeper.policy import schema
@@ -42,11 +42,11 @@ class HostLink(Link):
         handlers: Handlers,
         version: int,
         config: schema.Config,
-        ration: Bucket,
+        rate_limit: Bucket,
     ) -> None:
         # For each channel, a stored notice and an alert from memory; and a few tests and replies.
         backlog = 2 * len(config.notify) + 8
-        super().__init__(socket, f"host {node}", handlers, backlog, version, ration)
+        super().__init__(socket, f"host {node}", handlers, backlog, version, rate_limit)
         self.node = node
         self.daemon = ""
         self.since = time.time()
@@ -74,7 +74,7 @@ class Hosts:
         self._checks = checks
         self._welcome = protocol.Welcome(secrets.token_hex(8), __version__, list(map(HubChannel.of, config.notify)))
         self._links: dict[str, list[HostLink]] = {}
-        self._rations = LRUCache[str, Bucket](limits.HUB_LINKS)  # for all of a host's links, now and later
+        self._rate_limits = LRUCache[str, Bucket](limits.HUB_LINKS)  # for all of a host's links, now and later
         self._count = 0
         self._arrived = asyncio.Event()
         self._logged = TTLCache[str, None](64, 60)
@@ -146,8 +146,8 @@ class Hosts:
         )
         await socket.prepare(request)
         keep_open(request)
-        ration = self._rations.setdefault(node, new_ration())
-        link = HostLink(socket, node, self._posting.handlers(node), version, self._config, ration)
+        rate_limit = self._rate_limits.setdefault(node, new_rate_limit())
+        link = HostLink(socket, node, self._posting.handlers(node), version, self._config, rate_limit)
         link.release, link.daemon = release, daemon
         transport = request.transport
         try:

@@ -38,25 +38,31 @@ class _Head(msgspec.Struct, array_like=True):
     sizes: Annotated[list[Annotated[int, msgspec.Meta(ge=0)]], msgspec.Meta(max_length=4)]
 
 
-def new_ration() -> Bucket:
+def new_rate_limit() -> Bucket:
     return Bucket(4 * limits.HUB_FRAMES_PER_SECOND, limits.HUB_FRAMES_PER_SECOND, time.monotonic())
 
 
 class Link(Endpoint):
     """One end of a connection between a host and the hub. It works while `run` does.
 
-    `name` is the peer's, as errors give it. A peer that has spent its `ration` is read more slowly.
+    `name` is the peer's, as errors give it. A peer that exceeds its `rate_limit` is read more slowly.
     """
 
     def __init__(
-        self, socket: Socket, name: str, handlers: Handlers, backlog: int, version: int, ration: Bucket | None = None
+        self,
+        socket: Socket,
+        name: str,
+        handlers: Handlers,
+        backlog: int,
+        version: int,
+        rate_limit: Bucket | None = None,
     ) -> None:
         super().__init__(name, handlers, backlog, version)
         self.release = __version__  # the peer's, once it has said
         self.heard = time.time()  # when the last frame came
         self._socket = socket
         self._has_unsent = asyncio.Event()
-        self._ration = ration
+        self._rate_limit = rate_limit
 
     async def run(self) -> str:
         """Carries messages until the link ends, and says why it did."""
@@ -135,15 +141,15 @@ class Link(Endpoint):
         return b"".join(pieces)
 
     async def _frame(self, *, is_free: bool) -> bytes:
-        """The next binary frame. Pings are answered here, so that they count against the ration too."""
+        """The next binary frame. Pings are answered here, so that they count against the rate limit too."""
         while True:
             frame = await self._socket.receive()
             if frame.type not in (aiohttp.WSMsgType.BINARY, aiohttp.WSMsgType.PING, aiohttp.WSMsgType.PONG):
                 raise ConnectionResetError
             self.heard = time.time()
-            if self._ration and not (is_free and frame.type == aiohttp.WSMsgType.BINARY):
+            if self._rate_limit and not (is_free and frame.type == aiohttp.WSMsgType.BINARY):
                 cost = 1 + len(frame.data) // _BYTES_LIKE_A_FRAME
-                while not self._ration.take(cost, time.monotonic()):
+                while not self._rate_limit.take(cost, time.monotonic()):
                     await asyncio.sleep(cost / limits.HUB_FRAMES_PER_SECOND)
             if frame.type == aiohttp.WSMsgType.BINARY:
                 return bytes(frame.data)

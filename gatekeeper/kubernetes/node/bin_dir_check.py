@@ -16,7 +16,7 @@ _RETRY_SECONDS = 600.0  # for a primary that links to another folder, where its 
 _PODS_NAMESPACE = re.compile(r"(cni-)?[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")  # containerd's and CRI-O's names
 
 
-class Trial:
+class BinDirCheck:
     """Watches for new pods, and for the programs that run for them. Raises OSError."""
 
     def __init__(self, host: Host) -> None:

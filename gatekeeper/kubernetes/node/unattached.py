@@ -40,7 +40,7 @@ def trouble_of(pod: PodObject, noted: Trouble | None, *, is_attached: bool) -> T
     return Trouble(_NOT_FOUND, is_running=not pod.is_held)
 
 
-class Census:
+class UnattachedPodReporter:
     """Compares the API server's pods with the daemon's sandboxes, and tells the daemon for its status and metrics."""
 
     def __init__(self, settings: Settings, api: Api, sandboxes: Sandboxes, events: Events) -> None:
@@ -65,8 +65,8 @@ class Census:
         found = (await self._api.call("GET", "/api/v1/pods", reply=PodList, query=query)).items or []
         return {pod.metadata.uid: pod for pod in found}
 
-    async def take(self) -> None:
-        """Raises GatekeeperError."""
+    async def report(self) -> None:
+        """Does nothing until a report is due. Raises GatekeeperError."""
         if time.monotonic() < self._due_at:
             return
         self._due_at = time.monotonic() + _TROUBLED_PAUSE_SECONDS
