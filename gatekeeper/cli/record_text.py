@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gatekeeper.audit.selection import pod_name
-from gatekeeper.core.text import counted, dollars, doubts_of
+from gatekeeper.core.text import counted, dollars, inexact_calls_note
 from gatekeeper.policy.alert import with_sudo
 from gatekeeper.policy.names import join_authority
 
@@ -68,8 +68,8 @@ def spending_lines(rows: list[dict[str, Any]]) -> Iterator[str]:
 
 def _used(row: dict[str, Any]) -> str:
     cost = f"{dollars(round(1e6 * row['usd']))}, " if isinstance(row.get("usd"), float) else ""
-    doubts = doubts_of(*(row.get(name, 0) + 0 for name in ("estimated", "incomplete", "unpriced")))
-    return f"{cost}{row['input_tokens']:,} tokens in and {row['output_tokens']:,} out{doubts}"
+    note = inexact_calls_note(*(row.get(name, 0) + 0 for name in ("estimated", "incomplete", "unpriced")))
+    return f"{cost}{row['input_tokens']:,} tokens in and {row['output_tokens']:,} out{note}"
 
 
 def describe(record: dict[str, Any]) -> str:

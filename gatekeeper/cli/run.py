@@ -14,7 +14,7 @@ from gatekeeper.cli import options
 from gatekeeper.cli.options import checked, parse_labels, parse_marks
 from gatekeeper.config.state_dir import StateDir
 from gatekeeper.core import imports
-from gatekeeper.core.errors import GatekeeperError, UsageError
+from gatekeeper.core.errors import GatekeeperError, RunFailed, UsageError
 from gatekeeper.ipc.client import NoDaemon
 from gatekeeper.linux import namespaces
 from gatekeeper.policy import sandbox_schema, values
@@ -27,12 +27,6 @@ from gatekeeper.sandbox.spec import WORKSPACE, Account
 if TYPE_CHECKING:
     from gatekeeper.daemon.supervisor.loaded_config import AddFlags
     from gatekeeper.policy.schema import Config
-
-
-class RunFailed(GatekeeperError):
-    """gatekeeper's own failure, told apart from the command's."""
-
-    exit_status = 125
 
 
 @click.command(context_settings={"allow_interspersed_args": False})

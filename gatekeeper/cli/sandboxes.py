@@ -11,7 +11,7 @@ import msgspec
 from gatekeeper.cli import options
 from gatekeeper.cli.options import checked, print_json
 from gatekeeper.config.state_dir import StateDir
-from gatekeeper.core.errors import GatekeeperError, UsageError
+from gatekeeper.core.errors import GatekeeperError, RunFailed, UsageError
 from gatekeeper.core.text import printable
 from gatekeeper.ipc.client import Client, NoDaemon
 from gatekeeper.ipc.messages.commands import Cut, GetSandboxes, Listing, SandboxRow
@@ -61,9 +61,7 @@ def exec(sandbox: str, command: tuple[str, ...], state: StateDir) -> None:  # no
     try:
         status = exec_client.execute(*_find_run(state, sandbox, "exec"), command)
     except (GatekeeperError, OSError) as error:
-        failure = GatekeeperError(str(error))
-        failure.exit_status = 125
-        raise failure from None
+        raise RunFailed(str(error)) from None
     sys.exit(status)
 
 

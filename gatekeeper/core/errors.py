@@ -13,6 +13,12 @@ class UsageError(GatekeeperError):
     exit_status = 2
 
 
+class RunFailed(GatekeeperError):
+    """gatekeeper's own failure in `run` or `exec`, told apart from the command's."""
+
+    exit_status = 125
+
+
 class PeerFailed(Exception):
     """The other end of a connection failed. That is neither a refusal nor gatekeeper's fault."""
 

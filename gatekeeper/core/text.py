@@ -68,7 +68,7 @@ def dollars(millionths: int) -> str:
     return f"${millionths / 1e6:.6f}".rstrip("0") if 0 < millionths < 10_000 else f"${millionths / 1e6:,.2f}"
 
 
-def doubts_of(estimated: int, incomplete: int, unpriced: int) -> str:
+def inexact_calls_note(estimated: int, incomplete: int, unpriced: int) -> str:
     """What follows a sum of calls to models, if some of them are not counted exactly."""
     counts = {"estimated": estimated, "counted only in part": incomplete, "with no price": unpriced}
     notes = ", ".join(f"{count} {words}" for words, count in counts.items() if count)

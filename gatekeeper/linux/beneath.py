@@ -74,7 +74,7 @@ def names(top: Descriptor, path: str = ".") -> list[str]:
     return os.listdir(opened.fileno())  # noqa: PTH208
 
 
-def pour(source: Descriptor, sink: Descriptor, size: int) -> None:
+def copy_bytes(source: Descriptor, sink: Descriptor, size: int) -> None:
     while size > 0 and (sent := os.sendfile(sink.fileno(), source.fileno(), None, size)):
         size -= sent
 

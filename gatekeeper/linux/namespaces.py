@@ -55,13 +55,19 @@ def unshare(flags: int, *, as_root: bool = False) -> None:
     if is_real_root():
         os.unshare(flags)
     else:
-        uid, gid = os.geteuid(), os.getegid()
+        ids = os.geteuid(), os.getegid()
         os.unshare(flags | os.CLONE_NEWUSER)
-        Path("/proc/self/setgroups").write_text("deny")
-        Path("/proc/self/uid_map").write_text(f"{0 if as_root else uid} {uid} 1")
-        Path("/proc/self/gid_map").write_text(f"{0 if as_root else gid} {gid} 1")
+        map_one_user(Descriptor(os.open("/proc/self", os.O_PATH)), inside=(0, 0) if as_root else ids, outside=ids)
     if flags & os.CLONE_NEWNS:
         syscalls.mount("none", "/", flags=syscalls.MS_REC | syscalls.MS_PRIVATE)
+
+
+def map_one_user(process: Descriptor, *, inside: tuple[int, int], outside: tuple[int, int]) -> None:
+    """Give a new user namespace its one user and group. `process` is the folder in /proc of the one that made it."""
+    users, groups = (f"{inner} {outer} 1" for inner, outer in zip(inside, outside, strict=True))
+    for name, text in (("setgroups", "deny"), ("uid_map", users), ("gid_map", groups)):
+        file = Descriptor(os.open(name, os.O_WRONLY, dir_fd=process.fileno()))
+        os.write(file.fileno(), text.encode())
 
 
 def mount_points(mountinfo: bytes) -> list[Path]:

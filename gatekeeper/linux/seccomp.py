@@ -28,11 +28,12 @@ _BYTE_MOVER_CALLS = """
     time uname unlink unlinkat write writev
 """
 
-# Control and chat need the resolver library and real sockets, so they get a list of refusals.
+# Refused to a sandbox, and to the workers that have a network.
 _NEVER_NEEDED_CALLS = """
     add_key bpf io_uring_enter io_uring_register io_uring_setup keyctl perf_event_open request_key userfaultfd
 """
-_CONTROL_REFUSED_CALLS = """
+# Control, chat and export need the resolver library and real sockets, so they get a list of refusals.
+_NETWORKED_REFUSED_CALLS = """
     chroot execve execveat fsopen kill mount open_tree pidfd_getfd pidfd_send_signal pivot_root
     process_vm_readv process_vm_writev ptrace setns umount2 unshare
 """
@@ -107,8 +108,8 @@ def restrict_to_moving_bytes() -> None:
 
 
 def restrict_networked() -> None:
-    """Load the filter of control and chat."""
-    _refusing(_NEVER_NEEDED_CALLS + _CONTROL_REFUSED_CALLS).load()
+    """Load the filter of control, chat and export."""
+    _refusing(_NEVER_NEEDED_CALLS + _NETWORKED_REFUSED_CALLS).load()
 
 
 def sandbox_program(*, as_root: bool, largest_allocation: int | None = None) -> bytes:

@@ -1,6 +1,7 @@
 """System calls that the standard library lacks, always or in builds for old systems, such as uv's and conda's."""
 
 import ctypes
+import gc
 import os
 import struct
 from collections.abc import Iterable
@@ -12,7 +13,7 @@ MS_REMOUNT, MS_BIND, MS_REC, MS_PRIVATE = 0x20, 0x1000, 0x4000, 0x40000
 PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_SET_NAME = 1, 4, 15
 PR_CAPBSET_DROP, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 24, 36, 38
 CAP_NET_ADMIN, CAP_SYS_ADMIN = 12, 21
-RESOLVE_NO_MAGICLINKS, RESOLVE_NO_SYMLINKS, RESOLVE_BENEATH, RESOLVE_IN_ROOT = 0x2, 0x4, 0x8, 0x10
+RESOLVE_NO_XDEV, RESOLVE_NO_MAGICLINKS, RESOLVE_NO_SYMLINKS, RESOLVE_BENEATH, RESOLVE_IN_ROOT = 0x1, 0x2, 0x4, 0x8, 0x10
 
 _MNT_DETACH = 2
 _SECCOMP_SET_MODE_FILTER = 1
@@ -62,6 +63,19 @@ def close_all_but(kept: Iterable[int]) -> None:
     for below, above in zip([-1, *numbers], [*numbers, 2**31 - 1], strict=True):
         if below + 1 < above:
             close_range(below + 1, above - 1)
+
+
+def detach_helper(name: bytes, kept: Iterable[int]) -> None:
+    """Give a forked helper a session and a name of its own, the `kept` descriptors, and /dev/null as its streams.
+
+    It must hold open neither the caller's streams nor the sockets by which others learn that its parent has gone.
+    """
+    gc.freeze()  # an object of the parent's must not close a number that is in use again
+    os.setsid()
+    prctl(PR_SET_NAME, name)
+    close_all_but(kept)
+    for _ in range(3):
+        os.open(os.devnull, os.O_RDWR)
 
 
 def openat2(folder: int, path: str | bytes, flags: int, resolve: int) -> int:

@@ -141,7 +141,7 @@ def bounded(spec: Spec, configured: sandbox_schema.Sandbox) -> Iterator[Bounds]:
 
 
 class Watchdog:
-    """A process that removes the cgroups of a killed `run`, and keeps the time while `run` is stopped."""
+    """The process `gk-warden`. It removes the cgroups of a killed `run`, and keeps the time while `run` is stopped."""
 
     def __init__(self, cgroups: Sequence[Cgroup]) -> None:
         self._cgroups = cgroups
@@ -176,13 +176,10 @@ class Watchdog:
 
 def _watch_over(sock: socket.socket, cgroups: Sequence[Cgroup], *, is_awaited: bool) -> NoReturn:
     try:
-        os.setsid()
         signal.set_wakeup_fd(-1)
-        syscalls.prctl(syscalls.PR_SET_NAME, b"gk-warden")
+        syscalls.detach_helper(b"gk-warden", [sock.fileno(), *(cgroup.lock.fileno() for cgroup in cgroups)])
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
             signal.signal(number, signal.SIG_IGN)
-        # It must hold open neither the caller's streams nor the sockets by which others learn that `run` has gone.
-        syscalls.close_all_but([sock.fileno(), *(cgroup.lock.fileno() for cgroup in cgroups)])
         if is_awaited:
             sock.send(b".")
         text, processes, _, _ = socket.recv_fds(sock, 64, 1)

@@ -15,7 +15,7 @@ from gatekeeper.linux import namespaces, seccomp, syscalls
 from gatekeeper.linux.files import Descriptor, sealed_file
 from gatekeeper.sandbox import environment, git_settings, kube_settings
 from gatekeeper.sandbox.bounds import Bounds
-from gatekeeper.sandbox.command import SOCKET, Command
+from gatekeeper.sandbox.command import SOCKET, Command, status_of
 from gatekeeper.sandbox.contents import Contents
 from gatekeeper.sandbox.mounts import filesystem, trust_stores
 from gatekeeper.sandbox.mounts.hiding import View
@@ -37,7 +37,7 @@ def check_requirements() -> None:
     namespaces.require_privilege()
 
 
-class Empty(NamedTuple):
+class Outer(NamedTuple):
     """For a sandbox that only holds another runtime. It gets no variables, and none of the caller's streams."""
 
     options: list[str]  # more of bubblewrap's
@@ -53,7 +53,7 @@ class Sandbox:
         provisions: Provisions,
         bounds: Bounds,
         terminals: dict[int, int],
-        empty: Empty | None = None,
+        outer: Outer | None = None,
     ) -> None:
         self.command = Command(terminals)
         self._contents, self._bounds = contents, bounds
@@ -61,7 +61,7 @@ class Sandbox:
         self.hidden_paths = provisions.hidden_paths  # as configured, with their links
         self.views = filesystem.views(contents.spec, provisions, contents.masked)
         with self.command.far:
-            self._pid = _spawn(contents, provisions, bounds, self.views, self.command, empty)
+            self._pid = _spawn(contents, provisions, bounds, self.views, self.command, outer)
         self.process = Descriptor(syscalls.pidfd_open(self._pid))
 
     def wait_until_ready(self) -> Descriptor:
@@ -87,8 +87,7 @@ class Sandbox:
         """End whatever still runs, and give the exit status as a shell would."""
         if self._status is None:
             os.kill(self._pid, signal.SIGKILL)
-            code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
-            self._status = code if code >= 0 else 128 - code
+            self._status = status_of(self._pid)
         return self._status
 
 
@@ -98,7 +97,7 @@ def _spawn(
     bounds: Bounds,
     views: dict[Mount, View],
     command: Command,
-    empty: Empty | None,
+    outer: Outer | None,
 ) -> int:
     spec = contents.spec
     masked = dict.fromkeys(spec.emptied, b"") | contents.masked
@@ -122,21 +121,21 @@ def _spawn(
             options += filesystem.empty_file(copy, blanks.pop())
     if spec.enclosing:  # only now, since the mount points in it had to be made
         options += ["--remount-ro", str(spec.enclosing)]
-    options += empty.options if empty else []
+    options += outer.options if outer else []
     options += ["--remount-ro", "/", "--chdir", str(spec.directory)]
     # An image's variables are not for the host's programs, which here start with privilege.
-    for name, value in ({} if spec.image or empty else variables(spec, provisions)).items():
+    for name, value in ({} if spec.image or outer else variables(spec, provisions)).items():
         options += ["--setenv", name, value]
     privilege_options, wrappers = _privilege(spec)
     # In a file, so that the values of --env do not show in a process listing.
     passed.append(sealed_file(b"".join(os.fsencode(word) + b"\0" for word in options + privilege_options)))
 
     bwrap = find_program("bwrap", "bubblewrap")
-    held = command.words(system_program("setsid"), () if empty else spec.command)
+    held = command.words(util_linux_program("setsid"), () if outer else spec.command)
     argv = [bwrap, "--args", str(options_number), "--", *wrappers, *held]
 
     wiring = {
-        **(dict.fromkeys((0, 1, 2), empty.log.fileno()) if empty else command.terminals),
+        **(dict.fromkeys((0, 1, 2), outer.log.fileno()) if outer else command.terminals),
         SOCKET: command.far.fileno(),
         **{n: file.fileno() for n, file in zip(numbers, passed, strict=True)},
     }
@@ -189,10 +188,10 @@ def _privilege(spec: Spec) -> tuple[list[str], list[str]]:
     for capability in ("CAP_SETUID", "CAP_SETGID", "CAP_SETPCAP", "CAP_DAC_READ_SEARCH"):
         options += ["--cap-add", capability]
     switch = [f"--reuid={account.uid}", f"--regid={account.gid}", "--clear-groups"]
-    return options, [system_program("setpriv"), *switch, "--inh-caps=-all", "--bounding-set=-all", "--"]
+    return options, [util_linux_program("setpriv"), *switch, "--inh-caps=-all", "--bounding-set=-all", "--"]
 
 
-def system_program(name: str) -> str:
+def util_linux_program(name: str) -> str:
     return find_program(name, "util-linux", "/usr/bin:/bin")
 
 

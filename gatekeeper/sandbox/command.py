@@ -79,6 +79,11 @@ class Command:
         script = [_WITH_JOB_CONTROL, "gatekeeper", _JOB] if self.is_job else [_SHIM]
         return [setsid, *(["--ctty"] if 0 in self.terminals else []), "/bin/sh", "-c", *script, "gatekeeper", *command]
 
+    def take_descriptors(self) -> list[Descriptor]:
+        """Its descriptors from 0 to 3, for another process to start it with. This gives `far` away."""
+        streams = [Descriptor(os.dup(self.terminals.get(stream, stream))) for stream in (0, 1, 2)]
+        return [*streams, Descriptor(self.far.detach())]
+
     def wait_until_ready(self, failure: str) -> None:
         """Wait until it is held at its start, and set `pid` and `process`."""
         self._socket.settimeout(limits.START_SECONDS)

@@ -11,9 +11,9 @@ from gatekeeper.ipc.client import Client
 from gatekeeper.ipc.messages import running
 from gatekeeper.ipc.messages.launch import recorded_command
 from gatekeeper.ipc.wire import COMMAND_VERSION, CallFailed, Done
-from gatekeeper.linux.files import Descriptor, sealed_file
+from gatekeeper.linux.files import sealed_file
 from gatekeeper.linux.ownership import sudo_user
-from gatekeeper.sandbox.bubblewrap import system_program
+from gatekeeper.sandbox.bubblewrap import util_linux_program
 from gatekeeper.sandbox.command import Command
 from gatekeeper.sandbox.relay import Relay
 from gatekeeper.sandbox.terminal import Terminals
@@ -31,10 +31,9 @@ def execute(daemon: Path, sandbox: str, words: Sequence[str]) -> int:
 
         terminals = Terminals(open_terminal)
         command = Command(terminals.slaves)
-        line = msgspec.msgpack.encode(list(map(os.fsencode, command.words(system_program("setsid"), words))))
+        line = msgspec.msgpack.encode(list(map(os.fsencode, command.words(util_linux_program("setsid"), words))))
         variables = {name: os.environb[name] for name in _OF_THE_TERMINAL if terminals.slaves and name in os.environb}
-        streams = [Descriptor(os.dup(terminals.slaves.get(stream, stream))) for stream in (0, 1, 2)]
-        run.call(running.Start(sealed_file(line), variables, [*streams, Descriptor(command.far.detach())]), Done)
+        run.call(running.Start(sealed_file(line), variables, command.take_descriptors()), Done)
         try:
             command.wait_until_ready("the command could not be started")
             with terminals.relaying():
@@ -50,7 +49,7 @@ def execute(daemon: Path, sandbox: str, words: Sequence[str]) -> int:
 def stop(daemon: Path, sandbox: str, seconds: float) -> None:
     """End a run, and wait until it has finished with its workspace and gone."""
     with _connect(daemon, running.Stop(sandbox, sudo_user())) as run:
-        select.select([run.call(running.End(seconds), running.Ending).run], [], [])
+        select.select([run.call(running.End(seconds), running.RunProcess).pidfd], [], [])
 
 
 def _connect(daemon: Path, message: running.Exec | running.Stop) -> Client:

@@ -3,7 +3,6 @@
 Its callers come only from the daemon, which has checked and recorded them. It has no right that `run` lacks.
 """
 
-import gc
 import os
 import select
 import signal
@@ -18,7 +17,16 @@ import msgspec
 
 from gatekeeper.core.errors import GatekeeperError
 from gatekeeper.ipc.client import Client
-from gatekeeper.ipc.messages.running import End, Ending, Exited, NewCaller, OpenTerminal, Start, TakeCallers, Terminal
+from gatekeeper.ipc.messages.running import (
+    End,
+    Exited,
+    NewCaller,
+    OpenTerminal,
+    RunProcess,
+    Start,
+    TakeCallers,
+    Terminal,
+)
 from gatekeeper.ipc.wire import COMMAND_VERSION, Done, Failure, Message, Packet
 from gatekeeper.linux import syscalls
 from gatekeeper.linux.files import Descriptor
@@ -83,16 +91,10 @@ class _Server:
             os._exit(0)
 
     def _leave_the_job(self) -> None:
-        gc.freeze()  # an object of the launcher's must not close a number that is in use again
-        os.setsid()
-        syscalls.prctl(syscalls.PR_SET_NAME, b"gk-exec")
+        own = self._run, self._sandbox.process, self._sandbox.command.process, self._client
+        syscalls.detach_helper(b"gk-exec", [*(each.fileno() for each in own if each), *self._spawner.descriptors()])
         syscalls.replace_command_line(b"gk-exec")  # which a sandbox could read of a process that enters it
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-        # It must hold open neither the caller's streams nor the sockets by which others learn that `run` has gone.
-        own = self._run, self._sandbox.process, self._sandbox.command.process, self._client
-        syscalls.close_all_but([*(each.fileno() for each in own if each), *self._spawner.descriptors()])
-        for _ in range(3):
-            os.open(os.devnull, os.O_RDWR)
 
     def _take_caller(self, client: Client) -> None:
         packet = client.receive()
@@ -122,7 +124,7 @@ class _Server:
                             send(Done())
                         send(Exited(_wait_for(pid, sock)))
                     case End(seconds=seconds):
-                        send(Ending(self._run.copy()))
+                        send(RunProcess(self._run.copy()))
                         self._end(seconds)
             except (GatekeeperError, OSError) as error:
                 send(Failure(str(error)))
@@ -133,10 +135,10 @@ class _Server:
         try:
             return self._spawner.start(words, start.variables, start.streams)
         finally:
-            self._let_go(*start.streams)
+            self._close_held(*start.streams)
 
     def _end(self, seconds: float) -> None:
-        self._let_go()
+        self._close_held()
         self._sandbox.command.send_signal(signal.SIGTERM, to_group=False)
         syscalls.pidfd_send_signal(self._run.fileno(), signal.SIGCONT)  # which it passes on
         if not _readable([self._sandbox.process], seconds):
@@ -144,7 +146,7 @@ class _Server:
         while not _readable([self._run], _RESUME_SECONDS):  # the command may have had it suspended again
             syscalls.pidfd_send_signal(self._run.fileno(), signal.SIGCONT)
 
-    def _let_go(self, *streams: Descriptor) -> None:
+    def _close_held(self, *streams: Descriptor) -> None:
         """Close what would keep a pipe open, or the sandbox's mounts after its end."""
         for number in (*(stream.detach() for stream in streams), *self._spawner.descriptors()):
             os.close(number)

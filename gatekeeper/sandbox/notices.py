@@ -13,7 +13,7 @@ from pathlib import Path
 
 from gatekeeper.config.state_dir import StateDir, default_path
 from gatekeeper.core.errors import UsageError
-from gatekeeper.core.text import clipped, counted, dollars, doubts_of, printable
+from gatekeeper.core.text import clipped, counted, dollars, inexact_calls_note, printable
 from gatekeeper.ipc.messages.launch import Denial, Totals
 from gatekeeper.linux.ownership import sudo_user
 from gatekeeper.policy.advice import RELOAD
@@ -122,8 +122,8 @@ class Notices:
 def spent_line(totals: Totals, max_spend: str | None) -> str:
     most = "" if max_spend is None else f" of {dollars(round(float(max_spend) * 1e6))}"
     tokens = f"{totals.input_tokens:,} tokens in and {totals.output_tokens:,} out"
-    doubts = doubts_of(totals.estimated, totals.incomplete, totals.unpriced)
-    return f"spent {dollars(totals.usd)}{most} on {counted(totals.calls, 'model call')}, with {tokens}{doubts}"
+    note = inexact_calls_note(totals.estimated, totals.incomplete, totals.unpriced)
+    return f"spent {dollars(totals.usd)}{most} on {counted(totals.calls, 'model call')}, with {tokens}{note}"
 
 
 def tell(text: str) -> None:

@@ -4,7 +4,6 @@ A child enters the sandbox's network namespace. For each visitor it connects to 
 both sockets to the daemon, which records the visit and moves the bytes.
 """
 
-import gc
 import os
 import select
 import signal
@@ -71,13 +70,9 @@ def start_publisher(
     if child := os.fork():
         return child
     try:
-        gc.freeze()  # an object of the parent's must not close a number that is in use again
-        os.setsid()
-        syscalls.prctl(syscalls.PR_SET_NAME, b"gk-publish")
         namespaces.enter_network(namespace.fileno())
-        # It must hold open neither the caller's streams nor the sockets by which others learn that its parent has gone.
         by_number = {listener.fileno(): listener for listener in listeners}
-        syscalls.close_all_but([until.fileno(), *by_number])
+        syscalls.detach_helper(b"gk-publish", [until.fileno(), *by_number])
         poll = select.poll()
         for number in (until.fileno(), *by_number):
             poll.register(number, select.POLLIN)

@@ -1,8 +1,5 @@
 """From the flags of `run` and the daemon's defaults to a Spec."""
 
-# Unlike Path's, the tests of os.path take a folder that cannot be entered for one without the file.
-# ruff: noqa: PTH110
-
 import os
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath

@@ -84,7 +84,7 @@ class End(Message, frozen=True):
     seconds: float
 
 
-class Ending(Message, frozen=True):
-    """A pidfd by which to wait for the run."""
+class RunProcess(Message, frozen=True):
+    """The reply to End: the process of `run`, for the caller to wait for."""
 
-    run: Descriptor
+    pidfd: Descriptor

@@ -1,1 +1,1 @@
-"""Guarding containers that an OCI runtime makes."""
+"""Containers as sandboxes: those of `run --image`, and those that an OCI hook attaches."""

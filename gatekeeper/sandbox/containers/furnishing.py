@@ -4,9 +4,6 @@ Bubblewrap builds the mounts as it does for any run, in a sandbox that runs no c
 what is hidden, masked or read-only is decided in one place.
 """
 
-# Unlike Path's, the tests of os.path take a folder that cannot be entered for one without the file.
-# ruff: noqa: PTH112, PTH114
-
 import array  # noqa: F401 - `send_fds` imports it, when that is no longer possible
 import os
 import shutil
@@ -173,6 +170,5 @@ def _last_namespaces(own: Descriptor, account: Account | None) -> list[Descripto
     if account:
         kinds.append("user")
         os.unshare(os.CLONE_NEWUSER)
-        for name, text in (("setgroups", "deny"), ("uid_map", f"{account.uid} 0 1"), ("gid_map", f"{account.gid} 0 1")):
-            os.write(os.open(name, os.O_WRONLY, dir_fd=own.fileno()), text.encode())
+        namespaces.map_one_user(own, inside=(account.uid, account.gid), outside=(0, 0))
     return [Descriptor(os.open(f"ns/{kind}", os.O_RDONLY, dir_fd=own.fileno())) for kind in kinds]

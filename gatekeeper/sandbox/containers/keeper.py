@@ -1,7 +1,6 @@
 """`gk-container`: the process that starts a run's container and its command, and removes them however the run ends."""
 
 import fcntl
-import gc
 import os
 import secrets
 import select
@@ -18,6 +17,7 @@ from gatekeeper.core.errors import GatekeeperError
 from gatekeeper.ipc.wire import Done, Failure, Message, Packet
 from gatekeeper.linux import namespaces, syscalls
 from gatekeeper.linux.files import Descriptor
+from gatekeeper.sandbox.command import status_of
 from gatekeeper.sandbox.containers import podman
 from gatekeeper.sandbox.spawner import Surroundings
 from gatekeeper.sandbox.spec import Account, Image
@@ -81,16 +81,10 @@ class Keeper:
 def _keep(sock: socket.socket, image: Image, account: Account, start: StartCommand, needed: Sequence[int]) -> NoReturn:
     name, status = f"gatekeeper-{secrets.token_hex(8)}", _KILLED
     try:
-        gc.freeze()  # an object of the launcher's must not close a number that is in use again
-        os.setsid()
-        syscalls.prctl(syscalls.PR_SET_NAME, b"gk-container")
+        syscalls.detach_helper(b"gk-container", [sock.fileno(), *needed])
         syscalls.replace_command_line(b"gk-container")  # which a sandbox could read of a process that enters it
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
             signal.signal(number, lambda *_: None)  # podman would inherit SIG_IGN
-        # It must hold open neither the caller's streams nor the sockets by which others learn that `run` has gone.
-        syscalls.close_all_but([sock.fileno(), *needed])
-        for _ in range(3):
-            os.open(os.devnull, os.O_RDWR)
         try:
             status = _supervise(sock, podman.start(image, name, _init_user(account)), start)
         except (GatekeeperError, OSError) as error:
@@ -128,8 +122,8 @@ def _supervise(sock: socket.socket, pid: int, start: StartCommand) -> int:
         with suppress(ProcessLookupError):
             syscalls.pidfd_send_signal(init.fileno(), signal.SIGKILL)
         # The init cannot end before the command has been waited for.
-        code = os.waitstatus_to_exitcode(os.waitpid(command, 0)[1]) if command else _KILLED
-    return code if code >= 0 else 128 - code
+        status = status_of(command) if command else _KILLED
+    return status
 
 
 def _start(message: _Start, start: StartCommand) -> int:

@@ -75,8 +75,7 @@ class Sandbox:
             self._pid, self._model.command.pid, self._layout, self._contents.spec, self._bounds
         )
         place = Surroundings(entered, self._open(self._layout.folder), self._open("/dev/pts"), self._environment)
-        streams = [Descriptor(os.dup(self.command.terminals.get(stream, stream))) for stream in (0, 1, 2)]
-        self._keeper.start_command(place, [*streams, Descriptor(self.command.far.detach())])
+        self._keeper.start_command(place, self.command.take_descriptors())
         self.command.wait_until_ready("the image's /bin/sh could not start the command")
         return _Spawner(place, self._contents, self._bounds)
 

@@ -11,7 +11,6 @@ from gatekeeper.config.state_dir import StateDir, replace_whole
 from gatekeeper.core.errors import GatekeeperError, UsageError
 from gatekeeper.ipc.messages.launch import Provisions
 from gatekeeper.sandbox.containers import hook
-from gatekeeper.sandbox.containers.hook import ANNOTATION
 from gatekeeper.sandbox.environment import TRUST_BUNDLE, TRUST_VARIABLES
 
 
@@ -88,7 +87,7 @@ def _merge(config: dict[str, Any], settings: Settings) -> None:
     linux["namespaces"] = [*kept, {"type": "network"}]
     kept = [each for each in config.get("mounts") or () if each["destination"] not in settings.files]
     config["mounts"] = [*kept, *settings.mounts()]
-    config["annotations"] = (config.get("annotations") or {}) | {ANNOTATION: settings.ticket}
+    config["annotations"] = (config.get("annotations") or {}) | {hook.ANNOTATION: settings.ticket}
     hooks = config["hooks"] = config.get("hooks") or {}
     kept = [each for each in hooks.get("createRuntime") or () if not _is_ours(each)]
     hooks["createRuntime"] = [*kept, settings.hook]

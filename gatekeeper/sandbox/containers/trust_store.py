@@ -20,7 +20,7 @@ LAYER_BYTES = 16 * MIB
 # Where Debian and Alpine, Fedora, and openSUSE take local certificates from.
 _SOURCES = ("usr/local/share/ca-certificates", "etc/pki/ca-trust/source/anchors", "etc/pki/trust/anchors")
 _IN_ROOT = syscalls.RESOLVE_IN_ROOT | syscalls.RESOLVE_NO_MAGICLINKS
-_IN_IMAGE = _IN_ROOT | 0x1  # RESOLVE_NO_XDEV
+_IN_IMAGE = _IN_ROOT | syscalls.RESOLVE_NO_XDEV
 _FLAGS = syscalls.MS_NOSUID | syscalls.MS_NODEV | syscalls.MS_NOEXEC
 
 

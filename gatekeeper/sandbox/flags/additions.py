@@ -1,4 +1,4 @@
-"""The flags of `gatekeeper run` that add to a configuration."""
+"""Adding the rules and credentials of a private run's flags to its configuration, at the start and at each reload."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path

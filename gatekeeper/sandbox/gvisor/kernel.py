@@ -92,7 +92,9 @@ def _start_kernel(pid: int, contents: Contents, bounds: Bounds) -> NoReturn:
         os.setresuid(*[spec.account.uid] * 3)
         syscalls.prctl(syscalls.PR_SET_DUMPABLE, 1)
     os.umask(0o022)
-    _become_root_of_one_user(hosts_processes)
+    ids, own = (os.geteuid(), os.getegid()), Descriptor(os.open("self", os.O_PATH, dir_fd=hosts_processes.fileno()))
+    os.unshare(os.CLONE_NEWUSER | os.CLONE_NEWNS)
+    namespaces.map_one_user(own, inside=(0, 0), outside=ids)
     overlaid = {mount.target for mount in spec.mounts if spec.is_overlaid(mount.source)}
     configuration = runsc.configuration(_mounts(contents), overlaid, bounds.enforced.get("pids"))
     Path(runsc.FOLDER, "config.json").write_text(json.dumps(configuration))
@@ -146,11 +148,3 @@ def _mounts(contents: Contents) -> dict[PurePosixPath, bool]:
             elif is_writable:  # a socket or a copied file cannot be mounted again
                 found[path.parent] = True
     return found
-
-
-def _become_root_of_one_user(processes: Descriptor) -> None:
-    maps = {"setgroups": "deny", "uid_map": f"0 {os.geteuid()} 1", "gid_map": f"0 {os.getegid()} 1"}
-    os.unshare(os.CLONE_NEWUSER | os.CLONE_NEWNS)
-    for name, text in maps.items():
-        file = Descriptor(os.open(f"self/{name}", os.O_WRONLY, dir_fd=processes.fileno()))
-        os.write(file.fileno(), text.encode())

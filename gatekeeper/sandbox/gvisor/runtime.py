@@ -24,7 +24,7 @@ _MOST_THREADS = 1 << 22  # that a cgroup takes
 
 def check_requirements() -> None:
     bubblewrap.check_requirements()
-    bubblewrap.system_program("unshare")
+    bubblewrap.util_linux_program("unshare")
     runsc.checked_version(runsc.find())
 
 
@@ -45,8 +45,8 @@ class Sandbox:
         options = ["--perms", "0777", "--dir", str(runsc.FOLDER), "--dir", str(runsc.ROOT)]
         options += ["--ro-bind", program := runsc.find(), str(runsc.PROGRAM)]
         options += ["--ro-bind-try", str(Path(program).with_name(runsc.HELPERS)), str(runsc.FOLDER / runsc.HELPERS)]
-        empty = bubblewrap.Empty(options, self._log.file)
-        self._outer = bubblewrap.Sandbox(contents, provisions, bounds, {}, empty)
+        outer = bubblewrap.Outer(options, self._log.file)
+        self._outer = bubblewrap.Sandbox(contents, provisions, bounds, {}, outer)
         self.views, self.hidden_paths = self._outer.views, self._outer.hidden_paths
         self.open_init, self.open_root = self._outer.open_init, self._outer.open_root
         self.open_resident = self._outer.open_resident  # the stand-in is in the host's network namespace
@@ -57,9 +57,8 @@ class Sandbox:
         except GatekeeperError:
             raise GatekeeperError(f"the sandbox could not be made: {self._log.text()}") from None
         self._init = kernel.boot(self._outer.command.pid, self._contents, self._bounds)
-        words = self.command.words(bubblewrap.system_program("setsid"), self._contents.spec.command)
-        streams = [Descriptor(os.dup(self.command.terminals.get(stream, stream))) for stream in (0, 1, 2)]
-        streams.append(Descriptor(self.command.far.detach()))
+        words = self.command.words(bubblewrap.util_linux_program("setsid"), self._contents.spec.command)
+        streams = self.command.take_descriptors()
         self._pid = self.start_command().start(list(map(os.fsencode, words)), {}, streams, self._outer.process)
         self.process = Descriptor(syscalls.pidfd_open(self._pid))
         streams.clear()

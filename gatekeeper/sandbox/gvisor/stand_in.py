@@ -1,7 +1,6 @@
 """A command in gVisor has no process on the host. A stand-in takes its signals, and exits with its status."""
 
 import ctypes
-import gc
 import json
 import mmap
 import os
@@ -17,7 +16,7 @@ from gatekeeper.core.errors import GatekeeperError
 from gatekeeper.linux import syscalls
 from gatekeeper.linux.files import Descriptor, sealed_file
 from gatekeeper.sandbox import command
-from gatekeeper.sandbox.bubblewrap import system_program
+from gatekeeper.sandbox.bubblewrap import util_linux_program
 from gatekeeper.sandbox.contents import Contents
 from gatekeeper.sandbox.gvisor import runsc
 from gatekeeper.sandbox.gvisor.kernel import ClientSpawner, Log
@@ -56,15 +55,11 @@ class StandIns:
             return pid
         status = _FAILED
         try:
-            gc.freeze()  # an object of the parent's must not close a number that is in use again
-            os.setsid()
-            syscalls.prctl(syscalls.PR_SET_NAME, b"gk-gvisor")
-            syscalls.replace_command_line(b"gk-gvisor")
             if sandbox:
                 syscalls.prctl(syscalls.PR_SET_PDEATHSIG, signal.SIGKILL)
-            syscalls.close_all_but([*(each.fileno() for each in (*streams, sandbox) if each), *self.descriptors()])
-            for _ in range(3):
-                os.open(os.devnull, os.O_RDWR)
+            kept = [*(each.fileno() for each in (*streams, sandbox) if each), *self.descriptors()]
+            syscalls.detach_helper(b"gk-gvisor", kept)
+            syscalls.replace_command_line(b"gk-gvisor")
             status = self._stand_in(words, variables, streams, sandbox)
         except (OSError, GatekeeperError) as error:
             _tell(streams[2], str(error))
@@ -85,7 +80,7 @@ class StandIns:
         guest = _Guest(near, self._init, is_job=command.is_job(words))
         with far:
             start = partial(self._start_client, terminal, log, far, self._script(words, variables, streams), streams)
-            keeper = _kept(start, log, guest, sandbox)
+            keeper = _fork_keeper(start, log, guest, sandbox)
         for number in self._spawner.descriptors():  # or they would keep the sandbox's mounts
             os.close(number)
         if not guest.wait_until_ready():
@@ -107,7 +102,7 @@ class StandIns:
     ) -> int:
         account, shell = self._contents.spec.account, ["/bin/sh", "-c", f". /proc/self/fd/{_SCRIPT}"]
         # gVisor knows the user as 0. A user namespace inside it gives the command and its files their real ids.
-        ids = [system_program("unshare"), f"--map-user={account.uid}", f"--map-group={account.gid}"]
+        ids = [util_linux_program("unshare"), f"--map-user={account.uid}", f"--map-group={account.gid}"]
         process = runsc.process([*ids, *shell], ["CAP_SETFCAP"]) if account.uid else runsc.process(shell)
         process["terminal"] = terminal is not None
         if os.geteuid() and set(os.getgroups()) - {account.gid}:
@@ -183,7 +178,7 @@ def _pass_on(source: socket.socket, sink: socket.socket) -> bool:
     return False
 
 
-def _kept(start_client: Callable[[], int], log: Log, guest: _Guest, sandbox: Descriptor | None) -> int:
+def _fork_keeper(start_client: Callable[[], int], log: Log, guest: _Guest, sandbox: Descriptor | None) -> int:
     """Fork the keeper, which waits for runsc's client and exits with its status.
 
     If the stand-in is killed, it kills the command. It must outlive the client, or the sandbox could not end.

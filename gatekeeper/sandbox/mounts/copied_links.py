@@ -1,8 +1,5 @@
 """Keeping the links in a `--copy` from dangling, without letting a planted one choose what a sandbox gets."""
 
-# Unlike Path's, the tests of os.path take a folder that cannot be entered for one without the file.
-# ruff: noqa: PTH110, PTH112, PTH113
-
 import hashlib
 import os
 import stat

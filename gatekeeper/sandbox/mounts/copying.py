@@ -87,9 +87,9 @@ def _copy(
             )
             original = beneath.open_file(folder, name)
             if (content := masked.get(copy.source / target.relative_to(copy.target))) is not None:
-                beneath.pour(sealed_file(content), file, len(content))
+                beneath.copy_bytes(sealed_file(content), file, len(content))
             else:
-                beneath.pour(original, file, status.st_size)
+                beneath.copy_bytes(original, file, status.st_size)
             if only is not None:  # git takes a file with the same time and size for unchanged
                 os.utime(file.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))
 

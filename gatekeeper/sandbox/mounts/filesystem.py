@@ -1,8 +1,5 @@
 """Bubblewrap's arguments for what a sandbox can see."""
 
-# Unlike Path's, the tests of os.path take a folder that cannot be entered for one without the file.
-# ruff: noqa: PTH110, PTH112, PTH114
-
 import os
 import stat
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Finding the sockets and credentials in what is to be mounted or copied. Each would be a way out of a sandbox."""
 
-# Unlike Path's, the tests of os.path take a folder that cannot be entered for one without the file.
-# ruff: noqa: PTH110
 import os
 import re
 import shlex

@@ -1,12 +1,9 @@
 """Keeping secrets and state out of a read-only mount or a copy, however the host replaces them.
 
-A mount over a secret's file is lost when the file is replaced, and never covered the temporary name under which the new
-one was written. So each folder on the way to a secret is pinned instead: the sandbox gets a folder in memory with the
-entries that it had at the start, without the secret. Every other folder is the host's own.
+A mount over a secret's file is lost when the file is replaced, and does not cover the temporary name under which the
+new one is written. So each folder on the way to a secret is pinned instead: the sandbox gets a folder in memory with
+the entries that it had at the start, without the secret. Every other folder is the host's own.
 """
-
-# Unlike Path's, the tests of os.path take a folder that cannot be entered for one without the file.
-# ruff: noqa: PTH112, PTH114
 
 import os
 import re

@@ -1,8 +1,5 @@
 """Making the mount points in the host's folders. Bubblewrap would make them as root, and through a sandbox's links."""
 
-# Unlike Path's, the tests of os.path take a folder that cannot be entered for one without the file.
-# ruff: noqa: PTH112, PTH114
-
 import os
 import stat
 from collections.abc import Mapping

@@ -4,9 +4,6 @@ A toolchain is known by its layout, and only the parts named here are mounted. S
 PATH, and the settings and caches that lie beside a toolchain's programs stay out.
 """
 
-# Unlike Path's, the tests of os.path take a folder that cannot be entered for one without the file.
-# ruff: noqa: PTH110, PTH112, PTH113, PTH114
-
 import os
 import re
 from collections.abc import Iterator

@@ -70,7 +70,7 @@ def _own_java_stores(mount: Mount) -> set[PurePosixPath]:
     found = set()
     if mount.is_toolchain:  # each part of an installation is a mount
         paths = (mount.source / name for name in _JAVA_STORES_IN_A_PART.get(mount.source.name, ()))
-        return {PurePosixPath(path) for path in paths if os.path.isfile(path) and path.resolve() == path}  # noqa: PTH113
+        return {PurePosixPath(path) for path in paths if os.path.isfile(path) and path.resolve() == path}
     for home in _JAVA_HOMES_IN_USR if mount == _USR else _JAVA_HOMES_IN_A_MOUNT:
         for store in _OWN_JAVA_STORES:
             with suppress(OSError, RuntimeError):  # a folder that the caller cannot read, or a loop of links

@@ -1,1 +1,1 @@
-"""The output gate: what a run wrote to its workspace is held until a person applies it."""
+"""Reviewing what a run wrote to its workspace: which changes are held, and storing, showing and applying them."""

@@ -55,7 +55,7 @@ def _stage(trees: Trees, changes: Sequence[Change], staging: Descriptor) -> None
                 with open(file.fileno(), "wb", closefd=False) as output:
                     output.write(staged.without_caches(Tree(trees.upper).read(change.path)))
             else:
-                beneath.pour(beneath.open_file(trees.upper, change.path), file, new.size)
+                beneath.copy_bytes(beneath.open_file(trees.upper, change.path), file, new.size)
         if new.kind != "symlink":
             os.chmod(name, new.permissions, dir_fd=here)
         if keeps_owners:

@@ -1,8 +1,5 @@
 """Surveying the host's settings for the files in a workspace that they run or read as more settings."""
 
-# Unlike Path's, the tests of os.path take a folder that cannot be entered for one without the file.
-# ruff: noqa: PTH112, PTH113, PTH114
-
 import os
 import re
 import stat

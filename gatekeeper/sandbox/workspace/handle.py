@@ -1,6 +1,5 @@
 """A launcher's side of the processes that serve its workspace."""
 
-import gc
 import os
 import select
 import signal
@@ -16,10 +15,10 @@ from gatekeeper.ipc.wire import Done, Failure, Message, Packet
 from gatekeeper.linux import beneath, namespaces, syscalls
 from gatekeeper.linux.files import Descriptor
 from gatekeeper.sandbox.mounts import mount_points
+from gatekeeper.sandbox.mounts.masking import Redactor
 from gatekeeper.sandbox.review.store import Run, RunInfo, Store
 from gatekeeper.sandbox.spec import Spec
 from gatekeeper.sandbox.workspace import overlay, renames, repository, server
-from gatekeeper.sandbox.workspace.masks import Redact
 from gatekeeper.sandbox.workspace.server import Begin, Outcome, Ready, WorkspaceServer
 
 
@@ -96,7 +95,7 @@ class Workspace:
 
 
 @contextmanager
-def served(folder: Path, spec: Spec, workspace: Path, own: Sequence[Path], redact: Redact) -> Iterator[Workspace]:
+def served(folder: Path, spec: Spec, workspace: Path, own: Sequence[Path], redact: Redactor) -> Iterator[Workspace]:
     """Start a workspace's servers. `folder` is where runs are stored, and `own` has gatekeeper's own files."""
     overlay.refuse_inner_mounts(workspace)
     store, layers, started = Store(folder), list[_Layer](), time.time()
@@ -121,7 +120,7 @@ def served(folder: Path, spec: Spec, workspace: Path, own: Sequence[Path], redac
 
 
 @contextmanager
-def _started(store: Store, facts: RunInfo, spec: Spec, redact: Redact, earlier: Sequence[_Layer]) -> Iterator[_Layer]:
+def _started(store: Store, facts: RunInfo, spec: Spec, redact: Redactor, earlier: Sequence[_Layer]) -> Iterator[_Layer]:
     run = store.new_run(facts)
     (sock, far), (renames_socket, renames_far) = (socket.socketpair(type=socket.SOCK_SEQPACKET) for _ in range(2))
     with far, renames_far:
@@ -138,7 +137,7 @@ def _serve_run(
     store: Store,
     run: Run,
     spec: Spec,
-    redact: Redact,
+    redact: Redactor,
     earlier: Sequence[_Layer],
     sock: socket.socket,
     renames_socket: socket.socket,
@@ -146,15 +145,9 @@ def _serve_run(
     try:
         for layer in earlier:
             layer.join()
-        gc.freeze()  # an object of the launcher's must not close a number that is in use again
-        os.setsid()
-        syscalls.prctl(syscalls.PR_SET_NAME, b"gk-workspace")
+        syscalls.detach_helper(b"gk-workspace", [sock.fileno(), renames_socket.fileno()])
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGIO):
             signal.signal(number, signal.SIG_IGN)
-        # It must hold open neither the caller's streams nor the sockets by which others learn that `run` has gone.
-        syscalls.close_all_but([sock.fileno(), renames_socket.fileno()])
-        for _ in range(3):
-            os.open(os.devnull, os.O_RDWR)
         try:
             with run.held():
                 outcome = WorkspaceServer(store, run, spec, redact).serve(sock, renames_socket)

@@ -1,12 +1,12 @@
 """Showing a sandbox a file such as `.env` with placeholders where the host's has brokered secrets."""
 
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
-from typing import Protocol
 
 from gatekeeper.core.errors import GatekeeperError
 from gatekeeper.ipc.messages.launch import REDACTED_BYTES
+from gatekeeper.sandbox.mounts.masking import Redactor
 from gatekeeper.sandbox.review import limits
 from gatekeeper.sandbox.review.flags import may_hold_secrets
 from gatekeeper.sandbox.review.model import ancestors
@@ -16,19 +16,10 @@ from gatekeeper.sandbox.workspace import placing
 from gatekeeper.sandbox.workspace.overlay import Overlay
 
 
-class Redact(Protocol):
-    """Gives a file's content with placeholders, or None if it has no secret."""
-
-    unread: set[str]
-
-    def __call__(self, content: bytes) -> bytes | None: ...
-    def search(self, files: Iterable[str], read: Callable[[str], bytes]) -> list[str]: ...
-
-
 class Masks:
     """The masked files. Each lies in the sandbox's layer, and the run names it so that the host never gets it."""
 
-    def __init__(self, overlay: Overlay, run: Run, redact: Redact) -> None:
+    def __init__(self, overlay: Overlay, run: Run, redact: Redactor) -> None:
         self.blank = set[str]()  # shown empty, since the daemon could not be asked about them
         self._found = set[str]()  # by their content
         self._overlay = overlay

@@ -152,7 +152,7 @@ class Mirror:
             for path in folders if self._keeps_folders_open else ():
                 with suppress(OSError):
                     if is_folder(self._upper.stamp(path)):  # any other is listed by the host's filesystem
-                        placing.stir(self._overlay.view, path)
+                        placing.refresh_listing(self._overlay.view, path)
 
     def _try(self, path: str, step: Callable[[], None]) -> None:
         """Do a step for a path. One that fails is tried again by each sweep."""

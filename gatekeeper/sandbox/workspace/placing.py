@@ -53,7 +53,7 @@ def is_own_temporary(path: str) -> bool:
     return _OWN_TEMPORARY in path
 
 
-def stir(view: Tree, path: str) -> None:
+def refresh_listing(view: Tree, path: str) -> None:
     """Make an overlay list a folder afresh. While the folder is open, only a change through the overlay does that."""
     folder, name = view.folder(path), _temporary_name()
     os.mknod(name, dir_fd=folder.fileno())
@@ -118,7 +118,7 @@ def place(
                     _overwrite(original, file, min(size, new.size))
                 if size != new.size:
                     _fill(original, file, size, new.size)
-                _describe(original, file, new)
+                _copy_mode_and_times(original, file, new)
             except (OSError, ChangedMeanwhile):
                 unfinished(stamp_of(os.fstat(file.fileno())))
                 raise
@@ -133,7 +133,7 @@ def place(
         if _keeps_owners():
             os.fchown(file.fileno(), new.owner, new.group)
         _copy_attributes(original, file)
-        _describe(original, file, new)
+        _copy_mode_and_times(original, file, new)
     except BaseException:
         with suppress(OSError):
             os.unlink(temporary, dir_fd=holder.fileno())
@@ -249,7 +249,7 @@ def _next_data(file: Descriptor, position: int, size: int) -> int:
         return size
 
 
-def _describe(source: Descriptor, sink: Descriptor, new: Stamp) -> None:
+def _copy_mode_and_times(source: Descriptor, sink: Descriptor, new: Stamp) -> None:
     os.fchmod(sink.fileno(), new.permissions)
     status = os.fstat(source.fileno())
     os.utime(sink.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))

@@ -4,9 +4,6 @@ An earlier sandbox may have written the workspace's `.git`. So the folder that i
 where no such sandbox could write, names the work tree in turn.
 """
 
-# Unlike Path's, the tests of os.path take a folder that cannot be entered for one without the file.
-# ruff: noqa: PTH112, PTH113
-
 import os
 import shlex
 from collections.abc import Iterator
@@ -152,7 +149,7 @@ def _check(top: Path, own: Path, common: Path, spec: Spec) -> None:
         if own.parent == common / "worktrees" and _work_tree_of(own) == top:
             return
         cure = "git worktree repair"
-    elif own == top / ".git" or _names(own, top):
+    elif own == top / ".git" or _belongs_to(own, top):
         return
     else:
         cure = f"git config core.worktree {shlex.quote(str(top))}"
@@ -162,7 +159,7 @@ def _check(top: Path, own: Path, common: Path, spec: Spec) -> None:
     )
 
 
-def _names(folder: Path, top: Path) -> bool:
+def _belongs_to(folder: Path, top: Path) -> bool:
     """Whether a submodule's or a separate git folder belongs to a work tree."""
     try:
         settings = [git_config.parse(os.fsencode(read_text(folder / name))) for name in ("config", "config.worktree")]

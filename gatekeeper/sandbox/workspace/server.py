@@ -18,6 +18,7 @@ from gatekeeper.core.text import printable
 from gatekeeper.ipc.wire import Done, Message, Packet
 from gatekeeper.linux import beneath, syscalls
 from gatekeeper.linux.files import Descriptor
+from gatekeeper.sandbox.mounts.masking import Redactor
 from gatekeeper.sandbox.review import limits
 from gatekeeper.sandbox.review.guard import Guard
 from gatekeeper.sandbox.review.model import within
@@ -26,7 +27,7 @@ from gatekeeper.sandbox.review.store import Run, Store
 from gatekeeper.sandbox.review.tree import stamp_of
 from gatekeeper.sandbox.spec import Spec
 from gatekeeper.sandbox.workspace import leftovers
-from gatekeeper.sandbox.workspace.masks import Masks, Redact
+from gatekeeper.sandbox.workspace.masks import Masks
 from gatekeeper.sandbox.workspace.mirror import Mirror
 from gatekeeper.sandbox.workspace.overlay import Overlay
 from gatekeeper.sandbox.workspace.renames import RenameHelper
@@ -66,7 +67,7 @@ class Outcome(Message, frozen=True):
 class WorkspaceServer:
     """Serves one run's workspace."""
 
-    def __init__(self, store: Store, run: Run, spec: Spec, redact: Redact) -> None:
+    def __init__(self, store: Store, run: Run, spec: Spec, redact: Redactor) -> None:
         self._store = store
         self._unread = redact.unread
         self._run = run
@@ -146,7 +147,7 @@ class WorkspaceServer:
 
     def _follow(self, mirror: Mirror, sock: int) -> None:
         watcher, next_sweep, pause = mirror.watcher, 0.0, 0.0
-        watched = [sock, *([watcher.kernel.fileno()] if watcher.kernel else [])]
+        watched = [sock, *([watcher.inotify.fileno()] if watcher.inotify else [])]
         while not select.select([sock], [], [], pause)[0]:
             started = time.monotonic()
             with self._paused():
@@ -164,7 +165,7 @@ class WorkspaceServer:
         watcher = Watcher(
             self._overlay.host, lambda path: any(within(path, own) for own in self._pinned), self._scan.began
         )
-        watched = [sock, *([watcher.kernel.fileno()] if watcher.kernel else [])]
+        watched = [sock, *([watcher.inotify.fileno()] if watcher.inotify else [])]
         while sock not in select.select(watched, [], [], 0 if watcher.unwatched else None)[0]:
             changed = {*(event.path for event in watcher.events()), *watcher.watch_more_of_host()}
             with self._paused():

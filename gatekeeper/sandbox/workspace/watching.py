@@ -39,17 +39,17 @@ class Watcher:
         self._host = host
         self._is_skipped = is_skipped
         self._folders: dict[int, tuple[Tree, str]] = {}
-        self.kernel: INotify | None = None
+        self.inotify: INotify | None = None
         try:
-            self.kernel = INotify()
+            self.inotify = INotify()
         except OSError:  # this user has no instance left
             self.is_complete = False
 
     def watch(self, tree: Tree, path: str) -> None:
         folder = tree.folder(path)
-        if self.kernel and len(self._folders) < limits.WATCHED_FOLDERS:
+        if self.inotify and len(self._folders) < limits.WATCHED_FOLDERS:
             with suppress(OSError):
-                self._folders[self.kernel.add_watch(f"/proc/self/fd/{folder.fileno()}", _EVENTS)] = tree, path
+                self._folders[self.inotify.add_watch(f"/proc/self/fd/{folder.fileno()}", _EVENTS)] = tree, path
                 return
         self.is_complete = False
 
@@ -81,7 +81,7 @@ class Watcher:
 
     def events(self) -> set[Event]:
         found = set()
-        for event in self.kernel.read(timeout=0) if self.kernel else ():
+        for event in self.inotify.read(timeout=0) if self.inotify else ():
             if event.mask & flags.Q_OVERFLOW:
                 self.overflowed = True
                 self.unwatched = deque([("", False)])

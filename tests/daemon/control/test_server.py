@@ -16,7 +16,7 @@ MODULES = {module.__name__ for module in (commands, launch, running)}
 NOT_TAKEN = {
     *("Attached", "Channels", "Decided", "Denial", "Listing", "Provisions", "Records", "Redacted", "RedactFor"),
     *("Reloaded", "Status", "Totals", "Connection", "NewCaller"),
-    *("End", "Ending", "Exited", "OpenTerminal", "Start", "Terminal"),  # between a caller and a run
+    *("End", "Exited", "OpenTerminal", "RunProcess", "Start", "Terminal"),  # between a caller and a run
 }
 FOR_THE_OWNER = {"Decide", "GetChannels", "Reload", "ReloadKeys", "ReportPods", "TestChannel"}
 
