@@ -135,6 +135,7 @@ def test_a_private_runs_forked_workers_share_no_secret_and_die_with_the_supervis
         assert (capabilities(pid), status_of(pid)["Seccomp"], status_of(pid)["Umask"]) == ({0}, "2", "0077")
         assert re.search(rf"Max open files +{MOST_FILES} ", Path(f"/proc/{pid}/limits").read_text())
         assert set(links) & set(open_files(pid)) == {link}
+    assert [pid for pid in (supervisor, *pids.values()) if box.errors in open_files(pid)] == [supervisor]
 
     os.kill(pids["broker"], signal.SIGKILL)
     eventually(lambda: "the broker process ended with status -9" in box.errors.read_text())

@@ -42,6 +42,11 @@ def test_a_private_runs_workers_are_forked_from_code_that_the_proxy_has_anyway()
     assert modules(*forker.COMMON) < modules("gatekeeper.daemon.proxy.__main__")
 
 
+def test_the_code_that_forked_workers_share_draws_no_random_value_at_import():
+    program = f"import os; os.urandom = None; import {', '.join(forker.COMMON)}"
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def test_a_run_with_no_file_and_no_preset_imports_no_reader_of_either(gatekeeper):
     heavy = {"yaml", "gatekeeper.config.discovery"}
     assert not heavy & imported_by(gatekeeper, "--allow", "docs.forge.test")

@@ -18,7 +18,6 @@ TOO_MANY = f"the JSON has more than {limits.JSON_VALUES} values"
 TOO_DEEP = f"the JSON is nested more than {limits.JSON_DEPTH} deep"
 
 _WINDOW_BYTES = 32 * limits.KIB
-_EARLIER = secrets.token_hex(16)  # the key that stands for an object's members in earlier pieces
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _CLOSERS = bytes.maketrans(b"[{", b"]}")
 
@@ -33,13 +32,14 @@ class Cut(NamedTuple):
 def parse(data: bytes, load: Callable[[bytes], Any]) -> Any:
     """What `load` would give for the whole text. Raises Unreadable."""
     root: Any = None
+    marker = secrets.token_hex(16)  # the key that stands for an object's members in earlier pieces
     start = Cut(0, b"")
     for end in [*cuts(data), Cut(len(data), b"")]:
         pause()
         text = memoryview(data)[start.offset : end.offset]
-        opening = start.brackets.replace(b"{", b'{"%b":' % _EARLIER.encode()) + b"0" * bool(start.brackets)
+        opening = start.brackets.replace(b"{", b'{"%b":' % marker.encode()) + b"0" * bool(start.brackets)
         piece = load(b"".join([opening, text, end.brackets[::-1].translate(_CLOSERS)]))
-        root = _joined(root, piece, len(start.brackets)) if start.brackets else piece
+        root = _joined(root, piece, len(start.brackets), marker) if start.brackets else piece
         start = end
     return root
 
@@ -85,7 +85,7 @@ def _still_open(text: bytes) -> bytes:
     return brackets
 
 
-def _joined(root: Any, piece: Any, depth: int) -> Any:
+def _joined(root: Any, piece: Any, depth: int, marker: str) -> Any:
     """Add a piece to the lists and objects that were open before it, each of which is the last value of another."""
     earlier = root
     for _ in range(depth):
@@ -95,7 +95,7 @@ def _joined(root: Any, piece: Any, depth: int) -> Any:
             last, first = earlier[-1], piece.pop(0)
             earlier += piece
         else:
-            last, first = next(reversed(earlier.values())), piece.pop(_EARLIER)
+            last, first = next(reversed(earlier.values())), piece.pop(marker)
             if not earlier.keys().isdisjoint(piece.keys()):
                 raise Unreadable(REPEATED_KEY)
             earlier |= piece
