@@ -5,12 +5,12 @@ import os
 import secrets
 from contextlib import suppress
 
-from gatekeeper.config.state_dir import StateDir, replace_whole
+from gatekeeper.config.state_dir import StateDir
 from gatekeeper.core.errors import GatekeeperError
 from gatekeeper.ipc.client import Client, NoDaemon
 from gatekeeper.ipc.messages.commands import ReloadKeys
 from gatekeeper.ipc.wire import Done
-from gatekeeper.linux.files import Descriptor
+from gatekeeper.linux.files import Descriptor, replace_whole
 from gatekeeper.policy import grants
 
 

@@ -19,11 +19,11 @@ import msgspec
 from cachetools import FIFOCache
 
 from gatekeeper.audit.archive import RecordFile
-from gatekeeper.config.state_dir import StateDir, create_once, last_seq_of, replace_whole
+from gatekeeper.config.state_dir import StateDir, last_seq_of
 from gatekeeper.core import limits
 from gatekeeper.core.errors import GatekeeperError
 from gatekeeper.ipc.messages.export import ORIGINS_BYTES, Cursor, Unsent
-from gatekeeper.linux.files import Descriptor
+from gatekeeper.linux.files import Descriptor, create_once, replace_whole
 
 FORMAT = 1
 

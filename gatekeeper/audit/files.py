@@ -15,12 +15,12 @@ from gatekeeper.audit.head import Head, State
 from gatekeeper.audit.reader import is_named
 from gatekeeper.audit.rescue import Rescue
 from gatekeeper.audit.writer import RecordWriter
-from gatekeeper.config.state_dir import COMPRESSED, StateDir, create_once, last_seq_of
+from gatekeeper.config.state_dir import COMPRESSED, StateDir, last_seq_of
 from gatekeeper.core import limits
 from gatekeeper.core.errors import GatekeeperError
 from gatekeeper.core.text import counted
 from gatekeeper.ipc.messages.supervisor import OpenedRecords, WriterHandle
-from gatekeeper.linux.files import Descriptor
+from gatekeeper.linux.files import Descriptor, create_once
 from gatekeeper.policy import grants, schema
 
 _TAIL_BYTES = 1 * limits.MIB  # longer than any line

@@ -23,10 +23,11 @@ from gatekeeper.audit.archive import BLOCK_BYTES, RecordFile
 from gatekeeper.audit.files import RecordFiles, last_link, read_key
 from gatekeeper.audit.reader import open_all
 from gatekeeper.audit.writer import RecordWriter
-from gatekeeper.config.state_dir import StateDir, create_once, last_seq_of
+from gatekeeper.config.state_dir import StateDir, last_seq_of
 from gatekeeper.core import limits
 from gatekeeper.core.errors import GatekeeperError
 from gatekeeper.core.tasks import Job
+from gatekeeper.linux.files import create_once
 from gatekeeper.policy import grants
 
 CHECKPOINT_SECONDS = 10

@@ -3,12 +3,11 @@
 import os
 import re
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from gatekeeper.core.errors import GatekeeperError
-from gatekeeper.linux.files import folder_problem
+from gatekeeper.linux.files import create_once, folder_problem
 
 FORMAT = 1
 COMPRESSED = ".zst"  # follows the name of a rotated file
@@ -162,29 +161,3 @@ class StateDir:
         cure = " Run as its owner (sudo), or choose another with --state-dir."
         hint = cure if isinstance(error, PermissionError) else ""
         return GatekeeperError(f"cannot use the state directory {self.path}: {error.strerror}.{hint}")
-
-
-def create_once(path: Path, data: bytes, mode: int) -> None:
-    """Create a file whole, unless it exists. Of several daemons that start at once, the first wins."""
-    if not path.exists():
-        with suppress(FileExistsError), _draft(path, data, mode, durable=True) as draft:
-            os.link(draft, path)
-
-
-def replace_whole(path: Path, data: bytes, mode: int, *, durable: bool = True) -> None:
-    with _draft(path, data, mode, durable=durable) as draft:
-        draft.replace(path)
-
-
-@contextmanager
-def _draft(path: Path, data: bytes, mode: int, *, durable: bool) -> Iterator[Path]:
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-    try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            file.write(data)
-            file.flush()
-            if durable:
-                os.fsync(file.fileno())
-        yield draft
-    finally:
-        draft.unlink(missing_ok=True)

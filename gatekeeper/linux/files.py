@@ -1,4 +1,4 @@
-"""Descriptors, files in memory, folders, and Unix sockets at long paths."""
+"""Descriptors, files in memory, writing a file whole, folders, and Unix sockets at long paths."""
 
 import errno
 import fcntl
@@ -6,7 +6,7 @@ import os
 import socket
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from gatekeeper.linux import syscalls
@@ -60,6 +60,32 @@ def sealed_file(data: bytes) -> Descriptor:
         written += os.pwrite(file.fileno(), view[written:], written)
     fcntl.fcntl(file, _F_ADD_SEALS, _SEALS)
     return file
+
+
+def create_once(path: Path, data: bytes, mode: int) -> None:
+    """Create a file whole, unless it exists. Of several daemons that start at once, the first wins."""
+    if not path.exists():
+        with suppress(FileExistsError), _draft(path, data, mode, durable=True) as draft:
+            os.link(draft, path)
+
+
+def replace_whole(path: Path, data: bytes, mode: int, *, durable: bool = True) -> None:
+    with _draft(path, data, mode, durable=durable) as draft:
+        draft.replace(path)
+
+
+@contextmanager
+def _draft(path: Path, data: bytes, mode: int, *, durable: bool) -> Iterator[Path]:
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(data)
+            file.flush()
+            if durable:
+                os.fsync(file.fileno())
+        yield draft
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def folder_problem(path: Path, *, may_be_missing: bool) -> str | None:

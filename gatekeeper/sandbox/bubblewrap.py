@@ -58,7 +58,6 @@ class Sandbox:
         self.command = Command(terminals)
         self._contents, self._bounds = contents, bounds
         self._status: int | None = None
-        self.hidden_paths = provisions.hidden_paths  # as configured, with their links
         self.views = filesystem.views(contents.spec, provisions, contents.masked)
         with self.command.far:
             self._pid = _spawn(contents, provisions, bounds, self.views, self.command, outer)
@@ -147,7 +146,7 @@ def _spawn(
     try:
         os.setsid()
         bounds.enter()
-        contents.enter(provisions.hidden_paths)
+        contents.enter()
         if spec.account.is_hosts_root:  # without any capability, user 0 still owns the device nodes
             namespaces.unshare(os.CLONE_NEWNS)
             syscalls.make_read_only("/dev", recursive=False)

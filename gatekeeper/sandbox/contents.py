@@ -24,7 +24,7 @@ class Contents(Struct, frozen=True):
     """What a sandbox is given of the host's files, once that has been checked."""
 
     spec: Spec
-    hidden: list[Path]
+    hidden: list[str | Path]  # the daemon's secrets and state, by their real paths and as configured, with their links
     forced: list[Path]  # the sockets and credentials that it can see
     masked: dict[Path, bytes]  # what its read-only mounts and copies show for files that hold a secret
     workspace: "Workspace | None" = None
@@ -34,7 +34,7 @@ class Contents(Struct, frozen=True):
         top = self.spec.enclosing
         return [Mount(self.workspace.spare, PurePosixPath(top), writable=True)] if top and self.workspace else []
 
-    def enter(self, hidden_names: Sequence[str]) -> None:
+    def enter(self) -> None:
         """Set up the mounts of the process that becomes bubblewrap."""
         if self.workspace:
             self.workspace.enter()
@@ -42,7 +42,7 @@ class Contents(Struct, frozen=True):
             owner = f"uid={self.spec.account.uid},gid={self.spec.account.gid}," * self.spec.account.is_under_sudo
             syscalls.mount("tmpfs", mount.source, "tmpfs", options=f"{owner}mode=755")
             sink = beneath.absolute(mount.source.resolve())
-            copying.copy_tracked(self.spec, Path(mount.target), sink, [*self.hidden, *hidden_names], self.masked)
+            copying.copy_tracked(self.spec, Path(mount.target), sink, self.hidden, self.masked)
         mount_points.make(self.spec)
 
     def exceptions(self) -> list[str]:
@@ -75,11 +75,11 @@ def prepared(spec: Spec, provisions: Provisions, store: Path, redact: Redactor) 
     if any(mount.writable and store.is_relative_to(mount.source) for mount in spec.mounts):
         store.mkdir(mode=0o700, parents=True, exist_ok=True)  # only what exists can be masked
     if spec.workspace is None:
-        yield Contents(spec, hidden, forced, masked)
+        yield Contents(spec, [*hidden, *provisions.hidden_paths], forced, masked)
         return
     own = [*hidden, *(Path(os.path.realpath(name)) for name in provisions.read_only_paths)]
     with handle.served(store, spec, spec.workspace, own, redact) as workspace:
-        yield Contents(spec, hidden, forced, masked, workspace)
+        yield Contents(spec, [*hidden, *provisions.hidden_paths], forced, masked, workspace)
 
 
 def _refuse_writable_code(spec: Spec, paths: Sequence[str]) -> None:

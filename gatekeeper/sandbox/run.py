@@ -123,7 +123,7 @@ def _fill(sandbox: Sandbox, contents: Contents) -> str | None:
     """Check the mounts and make the copies. Gives what to say if the command turns out to be missing."""
     spec, root = contents.spec, sandbox.open_root()
     _confirm_mounts(sandbox, contents, root)
-    copying.copy_in(spec, root, [*contents.hidden, *sandbox.hidden_paths], contents.masked)
+    copying.copy_in(spec, root, contents.hidden, contents.masked)
     if spec.image:  # the host's programs are no cure
         return None
     return missing.explain(spec.command[0], environment.variables(spec, {})["PATH"], root, spec.account)

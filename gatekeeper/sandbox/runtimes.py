@@ -46,9 +46,6 @@ class Sandbox(Protocol):
     def views(self) -> Mapping[Mount, View]:
         """The read-only mounts in which something is hidden."""
 
-    @property
-    def hidden_paths(self) -> Sequence[str]: ...
-
     def wait_until_ready(self) -> Descriptor:
         """Wait until it is built, and give the network namespace to guard."""
 

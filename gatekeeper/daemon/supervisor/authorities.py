@@ -4,10 +4,10 @@ import hashlib
 from collections.abc import Collection
 from typing import NamedTuple
 
-from gatekeeper.config.state_dir import StateDir, create_once, replace_whole
+from gatekeeper.config.state_dir import StateDir
 from gatekeeper.core.errors import GatekeeperError
 from gatekeeper.credentials.sources import files
-from gatekeeper.linux.files import Descriptor, sealed_file
+from gatekeeper.linux.files import Descriptor, create_once, replace_whole, sealed_file
 from gatekeeper.pki import trust
 from gatekeeper.policy.schema import Config
 

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import msgspec
 
-from gatekeeper.config.state_dir import StateDir, replace_whole
+from gatekeeper.config.state_dir import StateDir
 from gatekeeper.core.errors import GatekeeperError
+from gatekeeper.linux.files import replace_whole
 from gatekeeper.policy import marks
 
 _CONTAINERS = 4096  # of each user, whose marks are kept apart

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from gatekeeper.config.state_dir import StateDir, create_once
+from gatekeeper.config.state_dir import StateDir
 from gatekeeper.core.errors import GatekeeperError, UsageError
 from gatekeeper.daemon.supervisor.authorities import load_authorities
 from gatekeeper.daemon.supervisor.secrets import Secrets
@@ -16,7 +16,7 @@ from gatekeeper.ipc.messages.launch import Provisions
 from gatekeeper.ipc.messages.supervisor import ConfigFiles
 from gatekeeper.ipc.wire import Message
 from gatekeeper.linux import namespaces
-from gatekeeper.linux.files import Descriptor, sealed_file
+from gatekeeper.linux.files import Descriptor, create_once, sealed_file
 from gatekeeper.pki import anchors, trust
 from gatekeeper.policy.advice import ConfigOrigin
 from gatekeeper.policy.clusters import clusters_of

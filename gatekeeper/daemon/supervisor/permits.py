@@ -13,9 +13,10 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from gatekeeper.config.state_dir import StateDir, create_once
+from gatekeeper.config.state_dir import StateDir
 from gatekeeper.core.errors import GatekeeperError
 from gatekeeper.ipc.messages.launch import Caller, Claims, Container
+from gatekeeper.linux.files import create_once
 from gatekeeper.policy import launchers
 from gatekeeper.policy.schema import Config
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import msgspec
 
 from gatekeeper.attach.liveness import Entry, locate
-from gatekeeper.config.state_dir import replace_whole
 from gatekeeper.core.errors import GatekeeperError
 from gatekeeper.daemon.supervisor.process import say
+from gatekeeper.linux.files import replace_whole
 
 
 class SandboxRegistry:

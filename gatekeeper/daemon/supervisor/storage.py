@@ -10,12 +10,12 @@ from functools import partial
 from pathlib import Path
 
 from gatekeeper.attach.lingering import once_free
-from gatekeeper.config.state_dir import StateDir, create_once
+from gatekeeper.config.state_dir import StateDir
 from gatekeeper.core import limits
 from gatekeeper.core.errors import GatekeeperError
 from gatekeeper.ipc.client import Client, NoDaemon
 from gatekeeper.linux import confine, namespaces
-from gatekeeper.linux.files import Descriptor, short_path
+from gatekeeper.linux.files import Descriptor, create_once, short_path
 from gatekeeper.policy import grants
 from gatekeeper.policy.names import split_authority
 

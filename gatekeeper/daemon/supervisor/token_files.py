@@ -5,12 +5,12 @@ from pathlib import Path
 
 from cachetools import LRUCache
 
-from gatekeeper.config.state_dir import StateDir, create_once
+from gatekeeper.config.state_dir import StateDir
 from gatekeeper.core import limits
 from gatekeeper.core.errors import GatekeeperError
 from gatekeeper.ipc.messages.supervisor import OpenedTokenFile, OpenTokenFile, SyncTokenFile
 from gatekeeper.linux import syscalls
-from gatekeeper.linux.files import Descriptor
+from gatekeeper.linux.files import Descriptor, create_once
 
 
 class TokenFileStore:

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from gatekeeper.audit import head
 from gatekeeper.audit.files import RecordFiles
-from gatekeeper.config.state_dir import StateDir, create_once
+from gatekeeper.config.state_dir import StateDir
 from gatekeeper.core import limits
 from gatekeeper.core.errors import GatekeeperError
 from gatekeeper.core.tasks import Job
 from gatekeeper.daemon.supervisor.process import say
 from gatekeeper.daemon.supervisor.workers import Workers
-from gatekeeper.linux.files import Descriptor
+from gatekeeper.linux.files import Descriptor, create_once
 
 LOW_BYTES, LOW_FILES = 2048 * limits.MIB, 20_000  # above what a sandbox with a workspace must leave
 _LOW_SHARE = 10  # of a small disk, a tenth

@@ -8,12 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from gatekeeper.attach.gateway.pins import unpin
-from gatekeeper.config.state_dir import replace_whole
 from gatekeeper.core.errors import GatekeeperError
 from gatekeeper.kubernetes.node import chain, seccomp
 from gatekeeper.kubernetes.node.bin_dir_check import BinDirCheck
 from gatekeeper.kubernetes.node.settings import PLUGIN_TYPE, Host, Settings
-from gatekeeper.linux.files import Descriptor
+from gatekeeper.linux.files import Descriptor, replace_whole
 
 
 class PluginNotFound(GatekeeperError):

@@ -11,7 +11,6 @@ import msgspec
 from msgspec.structs import replace
 
 from gatekeeper.config.load import load
-from gatekeeper.config.state_dir import replace_whole
 from gatekeeper.core.errors import GatekeeperError
 from gatekeeper.credentials.sources import files
 from gatekeeper.credentials.sources.checks import check_sources, source_problem
@@ -19,6 +18,7 @@ from gatekeeper.daemon.supervisor.authorities import Authority
 from gatekeeper.daemon.supervisor.loaded_config import Source
 from gatekeeper.kubernetes.hub import CA_FILE, chart_hub
 from gatekeeper.kubernetes.node.settings import Settings
+from gatekeeper.linux.files import replace_whole
 from gatekeeper.policy.schema import Config
 
 type Origin = Literal["mounted", "kept", "none"]

@@ -7,7 +7,7 @@ import errno
 import json
 from pathlib import Path
 
-from gatekeeper.config.state_dir import replace_whole
+from gatekeeper.linux.files import replace_whole
 
 FILE_NAME = "gatekeeper.json"
 

@@ -13,13 +13,12 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path, PurePath
 
-from gatekeeper.config.state_dir import replace_whole
 from gatekeeper.core import limits
 from gatekeeper.core.errors import UsageError
 from gatekeeper.core.text import printable
 from gatekeeper.ipc.messages.launch import REDACTED_BYTES
 from gatekeeper.linux import beneath
-from gatekeeper.linux.files import trace
+from gatekeeper.linux.files import replace_whole, trace
 from gatekeeper.sandbox.agents import settings
 from gatekeeper.sandbox.agents.profile import Profile
 from gatekeeper.sandbox.environment import system_program

@@ -17,11 +17,12 @@ from typing import Annotated, Any
 import msgspec
 from msgspec.structs import replace
 
-from gatekeeper.config.state_dir import StateDir, replace_whole
+from gatekeeper.config.state_dir import StateDir
 from gatekeeper.core.errors import GatekeeperError, UsageError
 from gatekeeper.core.text import printable
 from gatekeeper.ipc.messages.launch import Attach, Attached, Claims, Container
 from gatekeeper.linux import beneath
+from gatekeeper.linux.files import replace_whole
 from gatekeeper.sandbox import publishing
 from gatekeeper.sandbox.containers import trust_store
 from gatekeeper.sandbox.environment import TRUST_BUNDLE

@@ -49,7 +49,7 @@ class Sandbox:
         # Its /dev/console is the terminal of its output. It gets none as input, or it would take control of that.
         outputs = {stream: terminal for stream, terminal in terminals.items() if stream}
         self._model = bubblewrap.Sandbox(replace(contents, spec=replace(spec, command=())), provisions, bounds, outputs)
-        self.views, self.hidden_paths = self._model.views, self._model.hidden_paths
+        self.views = self._model.views
         self.command = Command(terminals)
         needed = [contents.workspace.renames_socket.fileno()] if contents.workspace else []
         self._keeper = Keeper(cast("Image", spec.image), spec.account, self._spawn, needed)

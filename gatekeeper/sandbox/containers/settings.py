@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gatekeeper.config.state_dir import StateDir, replace_whole
+from gatekeeper.config.state_dir import StateDir
 from gatekeeper.core.errors import GatekeeperError, UsageError
 from gatekeeper.ipc.messages.launch import Provisions
+from gatekeeper.linux.files import replace_whole
 from gatekeeper.sandbox.containers import hook
 from gatekeeper.sandbox.environment import TRUST_BUNDLE, TRUST_VARIABLES
 

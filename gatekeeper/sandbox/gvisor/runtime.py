@@ -47,7 +47,7 @@ class Sandbox:
         options += ["--ro-bind-try", str(Path(program).with_name(runsc.HELPERS)), str(runsc.FOLDER / runsc.HELPERS)]
         outer = bubblewrap.Outer(options, self._log.file)
         self._outer = bubblewrap.Sandbox(contents, provisions, bounds, {}, outer)
-        self.views, self.hidden_paths = self._outer.views, self._outer.hidden_paths
+        self.views = self._outer.views
         self.open_init, self.open_root = self._outer.open_init, self._outer.open_root
         self.open_resident = self._outer.open_resident  # the stand-in is in the host's network namespace
 

@@ -13,11 +13,10 @@ from typing import Any
 
 import msgspec
 
-from gatekeeper.config.state_dir import replace_whole
 from gatekeeper.core.errors import GatekeeperError, UsageError
 from gatekeeper.ipc.messages.launch import REDACTED_BYTES
 from gatekeeper.linux import beneath
-from gatekeeper.linux.files import Descriptor
+from gatekeeper.linux.files import Descriptor, replace_whole
 from gatekeeper.sandbox.review.model import Stamp
 from gatekeeper.sandbox.review.tree import Tree
 
