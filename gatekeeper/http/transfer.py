@@ -155,6 +155,8 @@ class Transfer(Struct):
             await sink.flush()
             if isinstance(sink, PlainSink) and (source := _stream_behind(body)):
                 await source.wait(partial(self._pass_piece, body, sink))
+                if body.done:  # its last piece has been taken
+                    break
             else:
                 await body.wait()
         if body.trailers:
