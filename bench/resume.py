@@ -23,7 +23,7 @@ from gatekeeper.linux import namespaces
 from gatekeeper.sandbox.foreign import attachment
 
 _QUERY = DNSRecord.question(NAME).pack()
-_PAUSE_SECONDS = 0.05
+_PAUSE_SECONDS = 0.1
 _PATIENCE_SECONDS = 300
 
 

@@ -227,12 +227,14 @@ class Supervisor:
             raise self._fatal
 
     async def _start(self, forker: Forker | None) -> None:
-        self._sandboxes.find_survivors()
-        self._publish()
+        def take_over() -> None:
+            self._sandboxes.find_survivors()
+            self._publish()
+
         worker_ids = [_CONTROL, *self._all_of("broker"), *self._all_of("proxy")]
         async with self._reloading:
             async with self._workers.lock:
-                await self._workers.start([*_optional_workers(self._loaded), *worker_ids], forker)
+                await self._workers.start([*_optional_workers(self._loaded), *worker_ids], forker, take_over)
             self._tasks.start(self._monitor())
             self._tasks.start(self._checkpoints.run(self._record_writer))
             await self._sandboxes.resume(self._free_by)

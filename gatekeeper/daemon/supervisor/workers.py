@@ -72,11 +72,14 @@ class Workers:
             if process and process.ready and not process.channel.closed.is_set()
         }
 
-    async def start(self, worker_ids: Sequence[WorkerId], forker: Forker | None = None) -> None:
-        """Starts workers and keeps them running. The caller holds `lock`."""
+    async def start(
+        self, worker_ids: Sequence[WorkerId], forker: Forker | None = None, meanwhile: Callable[[], None] = lambda: None
+    ) -> None:
+        """Starts workers and keeps them running. The caller holds `lock`. `meanwhile` is called while they import."""
         with closing(forker) if forker else nullcontext():
             for worker in worker_ids:
                 self._spawn(worker, forker.spawn if forker else execute)
+        meanwhile()
         try:
             for worker in worker_ids:
                 await self._set_up(worker)
