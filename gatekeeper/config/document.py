@@ -71,6 +71,13 @@ def parse(data: bytes) -> yaml.Node | None:
     return node
 
 
+def check_bounds(data: bytes) -> None:
+    """For a file that is read in another way. Raises Problem, whose cause quotes nothing, or YAMLError."""
+    most = min(MAX_VALUES, _FREE_VALUES + _MAX_GROWTH * _check_events(data))
+    for root in yaml.compose_all(data, Loader=_Loader):
+        _expanded_size(root, {}, most, 0)
+
+
 def plain_value(text: str) -> Any:
     """Another program's YAML file as `yaml.safe_load` gives it, within our bounds. The ValueError quotes nothing."""
     try:

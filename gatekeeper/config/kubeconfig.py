@@ -12,6 +12,7 @@ import yaml
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from gatekeeper.config import document
 from gatekeeper.config.problems import hint
 from gatekeeper.core import limits
 from gatekeeper.core.errors import GatekeeperError
@@ -225,10 +226,14 @@ def _bytes_of(path: Path) -> bytes:
 
 def _parsed(path: Path) -> _File:
     try:
-        documents = [each for each in yaml.load_all(_bytes_of(path), _Loader) if each is not None]
+        data = _bytes_of(path)
+        document.check_bounds(data)
+        documents = [each for each in yaml.load_all(data, _Loader) if each is not None]
         if len(documents) > 1:
             raise BadKubeconfig(f"{path} has several YAML documents; give each kubeconfig a file of its own")
         return msgspec.convert(documents[0] if documents else {}, _File)
+    except document.Problem as problem:
+        raise BadKubeconfig(f"{path}:{problem.line}: {problem.cause}") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise BadKubeconfig(f"{path}:{line}: this is not valid YAML; check its indentation, tabs and quotes") from None

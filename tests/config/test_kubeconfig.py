@@ -12,6 +12,7 @@ from gatekeeper.policy.schema import Config
 from gatekeeper.sandbox.flags.additions import with_flags
 
 TOKEN = "token-0123456789"
+ALIASES = "a0: &a0 {b: c}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(25))
 KUBECONFIG = f"""\
 apiVersion: v1
 kind: Config
@@ -80,6 +81,8 @@ def test_files_are_merged_and_two_uses_of_a_context_share_its_credential(expand,
         ("token:", "tokenFile: absent\n    old:", "", "names a file that is missing"),
         ("token: ", 'token: "', "", "this is not valid YAML"),
         ("token: ", "token:", "", "is not a kubeconfig"),
+        pytest.param("kind: Config", "kind: " + "[" * 20_000, "", "nested more than 32 deep", id="nesting"),
+        pytest.param("kind: Config", ALIASES, "", "through its aliases the file expands", id="aliases"),
     ],
 )
 def test_a_mistake_is_named_without_the_secret(expand, old, new, use, cause):
