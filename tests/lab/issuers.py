@@ -20,7 +20,7 @@ class RotatingIssuer:
 
     def __init__(self, server, *supplied):
         self.valid, self.used, self.replayed, self.clients = set(supplied), [], [], []
-        self.rotates, self.lifetime = True, 3600
+        self.lifetime = 3600
         self.open = threading.Event()
         self.open.set()
         server.routes["/token"] = self.answer
@@ -35,9 +35,8 @@ class RotatingIssuer:
             request.reply(json.dumps({"error": "invalid_grant", "error_description": token}).encode(), 400)
             return
         reply = {"access_token": f"canary-access-{len(self.used) + 1}", "expires_in": self.lifetime}
-        if self.rotates:
-            reply["refresh_token"] = f"canary-refresh-{len(self.used) + 1}"
-            self.valid ^= {token, reply["refresh_token"]}
+        reply["refresh_token"] = f"canary-refresh-{len(self.used) + 1}"
+        self.valid ^= {token, reply["refresh_token"]}
         self.used.append(token)
         self.open.wait(60)
         request.reply(json.dumps(reply).encode())

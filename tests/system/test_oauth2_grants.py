@@ -98,24 +98,25 @@ def test_an_expired_access_token_is_refreshed_and_a_newly_supplied_token_wins(se
     assert issuer.used.count(SUPPLIED) == 1
 
 
-@pytest.mark.parametrize("rotates", [True, False])
-def test_a_token_whose_answer_was_lost_is_sent_again_only_if_the_issuer_keeps_it(serve, issuer, tmp_path, rotates):
-    issuer.rotates = rotates
-    daemon = serve(refreshing("a"))
+@pytest.mark.parametrize("has_grace", [True, False])
+def test_a_token_whose_answer_was_lost_is_sent_again(serve, issuer, tmp_path, has_grace):
+    daemon = serve(refreshing())
     box = daemon.sandbox()
-    assert box.get(API).status == 200
-    daemon.reload(refreshing("b"))
     issuer.open.clear()
     with begin_request(box):
-        eventually(lambda: len(issuer.used) == 2)
+        eventually(lambda: issuer.used)
         replace_broker(daemon)
     issuer.open.set()
+    if has_grace:
+        issuer.valid.add(SUPPLIED)
     reply = box.get(API)
-    if rotates:
-        assert (reply.status, "Supply a new refresh token" in reply.json["reason"]) == (502, True)
+    if not has_grace:
+        assert (reply.status, "was lost" in reply.json["reason"]) == (502, True)
         (tmp_path / "refresh").write_text(ANOTHER)
         reply = eventually(lambda: (reply := box.get(API)).status == 200 and reply)
-    assert (reply.status, issuer.used[2:]) == (200, [ANOTHER if rotates else SUPPLIED])
+        assert set(issuer.replayed) == {SUPPLIED}
+        issuer.replayed.clear()
+    assert (reply.status, issuer.used) == (200, [SUPPLIED, SUPPLIED if has_grace else ANOTHER])
 
 
 @pytest.mark.slow
@@ -159,7 +160,6 @@ def test_a_damaged_file_is_named_and_nothing_is_replayed(serve, issuer):
     for scope, damaged, cause in [
         ("b", b"", "is damaged"),
         ("c", whole.replace(b"gktoken1", b"gktoken2", 1), "a newer gatekeeper's"),
-        ("d", whole[:40] + bytes(40) + whole[80:], "last use was lost"),  # as after a write that was cut short
     ]:
         file.write_bytes(damaged)
         daemon.reload(refreshing(scope))

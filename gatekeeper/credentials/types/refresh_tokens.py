@@ -1,8 +1,9 @@
 """Spending a refresh token, and keeping the one that its issuer gives in its place.
 
 Such an issuer takes a second use of a token for theft. So every broker that shares the state directory works from one
-file, under its lock, and notes there that a token is being sent before it is. The file is named after the token that
-the operator supplied, and encrypted with it: another token has another file, and a copy of the folder is of no use.
+file, under its lock. A token is sent again only if no successor arrived: the issuer may never have seen it, or may
+allow a grace period. The file is named after the token that the operator supplied, and encrypted with it: another
+token has another file, and a copy of the folder is of no use.
 """
 
 import asyncio
@@ -10,7 +11,8 @@ import hmac
 import os
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import AsyncExitStack
+from functools import partial
 
 import msgspec
 from cryptography.exceptions import InvalidTag
@@ -26,6 +28,7 @@ from gatekeeper.credentials.types.tokens import bearer_token, token_in
 
 _NONCE_BYTES = 12
 _SPARE_SHARE = 0.25  # of its life, which a stored access token must have left
+_RETRY_SECONDS = 1.0
 _CURE = "Supply a new refresh token"
 
 type Send = Callable[[bytes, BeforeSending], Awaitable[Reply]]
@@ -45,7 +48,6 @@ class _Kept(msgspec.Struct, frozen=True):
 
     token: bytes
     is_sent: bool = False  # and no answer has said what became of it
-    is_reusable: bool = False  # the issuer did not replace it when it was last used
     access: _Access | None = None
 
 
@@ -61,12 +63,15 @@ class Exchanges:
         if self._is_finishing:
             raise ServiceFailed("the daemon is stopping")
         if task := asyncio.current_task():
-            self._open.add(task)
-            task.add_done_callback(self._open.discard)
+            self.add(task)
+
+    def add(self, task: asyncio.Task[object]) -> None:
+        self._open.add(task)
+        task.add_done_callback(self._open.discard)
 
     async def finish(self) -> None:
         self._is_finishing = True
-        if self._open:
+        while self._open:
             await asyncio.wait(self._open)
 
 
@@ -80,7 +85,6 @@ class RefreshToken:
         self.supplied = supplied
         self.name = hmac.digest(supplied, b"gatekeeper: the name of a token file", "sha256").hex()
         self._cipher = AESGCM(hmac.digest(supplied, b"gatekeeper: the key of a token file", "sha256"))
-        self._unsaved: tuple[_Kept, _Kept] | None = None  # what the file still says, and what it should
 
     async def access_token(self, files: TokenFiles, send: Send, settings: str, spent: bytes | None) -> Lease[bytes]:
         """An access token other than `spent`: the stored one, or else a new one. Raises GatekeeperError."""
@@ -88,59 +92,58 @@ class RefreshToken:
             file = await files.stored(self.name)
         except GatekeeperError as error:
             raise ServiceFailed(f"its refresh token could not be kept, so it was not sent: {error}") from None
-        async with file.locked(limits.SERVICE_SECONDS) as is_held:
-            if not is_held:
-                raise ServiceFailed("another broker is still using the refresh token")
+        async with AsyncExitStack() as lock:
+            if not await lock.enter_async_context(file.locked(limits.SERVICE_SECONDS)):
+                raise ServiceFailed("a broker is still using the refresh token, or cannot yet store its successor")
             kept = self._read(file)
             if (access := kept.access) and access.settings == settings and access.token != spent:
                 left = access.issued + access.seconds - time.time()
                 if access.seconds * _SPARE_SHARE < left <= access.seconds:
                     return Lease(access.token, left)
-            if kept.is_sent and not kept.is_reusable:
-                raise ServiceFailed(
-                    f"the answer to the refresh token's last use was lost, so the issuer may have replaced it. {_CURE}"
-                )
-            return await self._exchange(file, kept, send, settings)
-
-    async def _exchange(self, file: TokenFile, kept: _Kept, send: Send, settings: str) -> Lease[bytes]:
-        sent, began = replace(kept, is_sent=True), time.time()
-        outcome: _Kept | None = None
-
-        async def note_sending() -> None:
-            nonlocal outcome
-            exchanges.begin()
-            outcome = kept
-            try:
-                await self._write(file, sent)
-            except (OSError, GatekeeperError) as error:
-                raise ServiceFailed(f"its refresh token could not be kept, so it was not sent: {error}") from None
-            outcome = None
-
-        try:
-            reply = await send(kept.token, note_sending)
+            began = time.time()
+            reply = await send(kept.token, partial(self._note_sending, file, kept))
             outcome = _after(kept, reply)
-            if reply.field("error") == "invalid_grant":
-                raise ServiceFailed(f"the refresh token has expired or been revoked (invalid_grant). {_CURE}")
-            lease = bearer_token(reply)
-            outcome = outcome and replace(outcome, access=_Access(lease.value, settings, began, lease.seconds))
-            return lease
-        finally:
-            if outcome is not None:
-                self._unsaved = sent, outcome
-                with suppress(OSError, GatekeeperError):
-                    await self._write(file, outcome)
-                    self._unsaved = None
+            try:
+                _check_accepted(kept, reply)
+                lease = bearer_token(reply)
+                outcome = replace(outcome, access=_Access(lease.value, settings, began, lease.seconds))
+                return lease
+            finally:
+                if not await self._stores(file, outcome) and outcome.token != kept.token:
+                    exchanges.add(asyncio.create_task(self._store_later(file, outcome, lock.pop_all())))
+
+    async def _note_sending(self, file: TokenFile, kept: _Kept) -> None:
+        """This also shows that a successor could be stored."""
+        exchanges.begin()
+        try:
+            await self._write(file, replace(kept, is_sent=True))
+        except (OSError, GatekeeperError) as error:
+            raise ServiceFailed(f"its refresh token could not be kept, so it was not sent: {error}") from None
+
+    async def _stores(self, file: TokenFile, kept: _Kept) -> bool:
+        try:
+            await self._write(file, kept)
+        except (OSError, GatekeeperError):
+            return False
+        return True
+
+    async def _store_later(self, file: TokenFile, successor: _Kept, lock: AsyncExitStack) -> None:
+        """The file still has the spent token, so it stays locked until it has the successor."""
+        async with lock:
+            while True:
+                await asyncio.sleep(_RETRY_SECONDS)
+                if await self._stores(file, successor):
+                    return
 
     def _read(self, file: TokenFile) -> _Kept:
         try:
             if (content := file.read()) is None:
                 return _Kept(self.supplied)
             plain = self._cipher.decrypt(content[:_NONCE_BYTES], content[_NONCE_BYTES:], None)
-            kept = msgspec.msgpack.decode(plain, type=_Kept)
+            return msgspec.msgpack.decode(plain, type=_Kept)
         except (Damaged, InvalidTag, ValueError, OSError):
             where = f"keys/refresh-tokens/{self.name} in the state directory"
             raise ServiceFailed(f"{where} is damaged, or is a newer gatekeeper's. {_CURE}") from None
-        return self._unsaved[1] if self._unsaved and self._unsaved[0] == kept else kept
 
     async def _write(self, file: TokenFile, kept: _Kept) -> None:
         nonce = os.urandom(_NONCE_BYTES)
@@ -148,13 +151,26 @@ class RefreshToken:
         await file.sync()
 
 
-def _after(kept: _Kept, reply: Reply) -> _Kept | None:
-    """What to keep after an answer, or None if that does not say whether the token was spent. Raises ServiceFailed."""
-    if reply.status == 504:  # a gateway gave up waiting for the issuer
-        return None
-    if reply.status // 100 != 2 or reply.field("error"):
+def _after(kept: _Kept, reply: Reply) -> _Kept:
+    """What to keep after an answer. Raises ServiceFailed."""
+    if reply.field("refresh_token") and reply.status // 100 == 2:
+        return _Kept(token_in(reply, "refresh_token"))
+    if _is_refusal(reply):
         return kept
-    if reply.field("refresh_token"):
-        successor = token_in(reply, "refresh_token")
-        return _Kept(successor, is_reusable=successor == kept.token)
-    return _Kept(kept.token, is_reusable=True) if reply.field("access_token") else None
+    # A gateway's error, or a page, does not say what the issuer did.
+    return replace(kept, is_sent=not reply.field("access_token"))
+
+
+def _is_refusal(reply: Reply) -> bool:
+    """Some issuers, such as GitHub, refuse with a 200."""
+    return reply.status in (400, 401, 403) or (reply.status == 200 and bool(reply.field("error")))
+
+
+def _check_accepted(kept: _Kept, reply: Reply) -> None:
+    """Issuers have codes of their own for a spent token, so after a lost answer any but the client's counts."""
+    code = reply.field("error")
+    if kept.is_sent and _is_refusal(reply) and code not in ("invalid_client", "invalid_scope", "unauthorized_client"):
+        cause = "the answer to its last use was lost, and may have had its successor"
+        raise ServiceFailed(f"the issuer refuses the refresh token: {cause}. {_CURE}")
+    if code == "invalid_grant":
+        raise ServiceFailed(f"the refresh token has expired or been revoked (invalid_grant). {_CURE}")
