@@ -317,8 +317,13 @@ def _regex(pattern: str) -> str:
 
 
 def _label_regex(name: str) -> str:
-    """A CEL expression for a label's value as a regular expression. RE2 takes a quoted stretch literally."""
-    return rf'"\\Q" + sandbox.labels["{name}"].replace("\\", " ") + "\\E"'
+    """A CEL expression for a label's value as a regular expression. RE2 takes a quoted stretch literally.
+
+    A value with an empty segment fails as a missing label does: to a server that merges slashes, `runs//` is `runs/`.
+    """
+    label = f'sandbox.labels["{name}"]'
+    checked = f'{{true: {label}}}[{label}.matches("^[^/]+(/[^/]+)*$")]'
+    return rf'"\\Q" + {checked}.replace("\\", " ") + "\\E"'
 
 
 def _texts(node: yaml.ScalarNode, values: _Values) -> list[str]:

@@ -37,6 +37,7 @@ _CALLS = [
         ("POST", "uploads", "", "write"),
         ("PUT", "uploadId partNumber", "", "write"),
         ("GET", "uploadId", "max-parts part-number-marker", "write"),
+        ("GET", "tagging", "", "write"),  # the AWS CLI starts a multipart copy with it
         ("POST", "uploadId", "", "write"),
         ("DELETE", "uploadId", "", "write"),
         ("DELETE", "", "", "delete"),
@@ -47,7 +48,8 @@ _SOURCE = "x-amz-copy-source"
 _OWN_HEADERS = (
     r"x-amz-(?:date|content-sha256|security-token|user-agent|api-version|te|request-payer|storage-class|mp-object-size"
     r"|(?:source-)?expected-bucket-owner|decoded-content-length|sdk-checksum-algorithm|checksum-[a-z0-9]+"
-    r"|(?:metadata|tagging)-directive|optional-object-attributes|if-match-[a-z-]+|copy-source-(?:range|if-[a-z-]+)"
+    r"|(?:metadata|tagging|object-annotation)-directive|optional-object-attributes"
+    r"|if-match-[a-z-]+|copy-source-(?:range|if-[a-z-]+)"
     r"|(?:copy-source-)?server-side-encryption[a-z0-9-]*"
     r"|meta-(?!.*snowball).*)"  # MinIO unpacks an archive that has one of those, to the names in it
     r"|content-(?:type|md5|disposition|encoding|language)|cache-control|expires"
@@ -67,6 +69,10 @@ _VALUES = {
 }
 _UPLOAD_ID = re.compile(r"(?!\.+\Z)[\w.~=+-]+", re.ASCII)  # a store may make a folder's name of it
 _POSITIONS = ("marker", "start-after", "continuation-token")
+# AWS keeps a listing within its prefix. Other names in its domain, such as a load balancer's, lead to any store.
+_AWS_HOST = re.compile(
+    r"(?:.+\.)?s3(?:-[a-z0-9-]+)?(?:\.dualstack)?(?:\.[a-z]+(?:-[a-z]+)+-[0-9]+)?(?:\.vpce)?\.amazonaws\.com(?:\.cn)?"
+)
 _BADLY_ENCODED = re.compile(r"%(?![0-9a-fA-F]{2})|[^ -~]")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 
@@ -107,7 +113,9 @@ def read_call(request: Request) -> Call:
         raise Unreadable("the upload's id has an unusual character")
     prefix = _checked(parameters.get("prefix", ""))
     for name in parameters.keys() & _POSITIONS:
-        if not _is_within(_checked(parameters[name]), prefix, request.host, is_token=name == "continuation-token"):
+        position, delimiter = _checked(parameters[name]), parameters.get("delimiter", "")
+        is_within = _is_within(position, prefix, delimiter, is_token=name == "continuation-token")
+        if not is_within and not _AWS_HOST.fullmatch(request.host):
             raise Unreadable(f"the listing's {name} lies outside its prefix")
     if request.method == "POST" and any("multipart/" in kind for kind in request.values_of(b"content-type")):
         raise Unreadable("a form names its own object and ACL")
@@ -162,15 +170,16 @@ def _parameters(query: str) -> dict[str, str]:
     return found
 
 
-def _is_within(position: str, prefix: str, host: str, *, is_token: bool) -> bool:
-    """SeaweedFS lists whichever folder a position names, whatever the prefix is. Its tokens are names too."""
-    if position.startswith(prefix) or "/" not in unquote(position):
+def _is_within(position: str, prefix: str, delimiter: str, *, is_token: bool) -> bool:
+    """SeaweedFS lists whichever folder a position names, whatever the prefix is. Its tokens are names too.
+
+    It first drops a delimiter from the position's end, so `a/b/` can name the folder `a`.
+    """
+    name = position.removesuffix(delimiter)
+    if (name.startswith(prefix) and len(delimiter) <= 1) or "/" not in unquote(name):
         return True
-    with suppress(ValueError):
-        if is_token:  # AWS's are opaque, and others' may be a name in base64
-            return host.endswith(".amazonaws.com") or base64.b64decode(position, validate=True).startswith(
-                prefix.encode()
-            )
+    with suppress(ValueError):  # another store's token may be a name in base64
+        return is_token and base64.b64decode(position, validate=True).startswith(prefix.encode())
     return False
 
 
@@ -234,6 +243,8 @@ class S3Inspector(Inspector):
         if self._call is None:
             return None
         cause = f"{reason}: {printable(self._objection)}" if self._objection else reason
+        if self._call.action == "list" and not self._call.prefix.endswith("/"):
+            cause += ". To list a folder, give a prefix that ends with a slash"
         message = escape(f"{cause}. {advice}", quote=False)
         error = f"<Error><Code>AccessDenied</Code><Message>{message}</Message></Error>"
         return Refusal(b"application/xml", f'<?xml version="1.0" encoding="UTF-8"?>\n{error}\n'.encode())

@@ -19,7 +19,7 @@ from tests.policy.judging import on_request
 
 READS = {"GetObject", "HeadObject", "HeadBucket", "GetBucketLocation", "ListObjects", "ListObjectsV2"}
 WRITES = {"PutObject", "CopyObject", "DeleteObject", "DeleteObjects", "UploadPart", "UploadPartCopy", "ListParts"}
-WRITES |= {"CreateMultipartUpload", "CompleteMultipartUpload", "AbortMultipartUpload"}
+WRITES |= {"CreateMultipartUpload", "CompleteMultipartUpload", "AbortMultipartUpload", "GetObjectTagging"}
 
 
 def preset(parameters):
@@ -100,6 +100,7 @@ def test_a_target_cannot_leave_the_folder(line):
 )
 def test_a_header_cannot_do_more_than_write(header):
     usual = {"X-Amz-Copy-Source": "/data%2Fwork/b", "x-amz-meta-note": "a", "X-Amz-Acl": "private"}
+    usual["x-amz-object-annotation-directive"] = "EXCLUDE"
     assert allows("PUT /data/work/a", usual)
     assert not allows("PUT /data/work/a", dict([header.split(": ")]))
     assert not allows("PUT /data/work/a", usual | dict([header.split(": ")]))
@@ -128,10 +129,36 @@ def test_a_listing_goes_on_only_within_its_prefix():
     assert not any(
         allows(start + rest) for rest in ("continuation-token=pay/", "start-after=pay/", "start-after=a%252F")
     )
-    opaque = Request(
-        "GET", "https", "s3.amazonaws.com", 443, "/a?list-type=2&prefix=a/&continuation-token=1u/XY%3D", []
-    )
-    assert s3.read_call(opaque).action == "list"
+
+
+@pytest.mark.parametrize("name", ["marker", "list-type=2&start-after", "list-type=2&continuation-token"])
+def test_a_delimiter_cannot_cut_a_position_back_to_the_folder_above(name):
+    def lists(position, delimiter):
+        return allows(f"GET /data?prefix=runs/a/&delimiter={delimiter}&{name}={position}", under=nested)
+
+    nested = policy("prefix=runs/a")
+    assert lists("runs/a/b/", "/") and lists("runs/a/", "")
+    assert not (lists("runs/a/", "/") or lists("runs/a/b", "a/b") or lists("runs/a/%2562", "a/b"))
+
+
+def test_only_aws_s_own_store_is_trusted_with_an_opaque_token():
+    def read(host):
+        return s3.read_call(Request("GET", "https", host, 443, "/a?list-type=2&prefix=a/&continuation-token=1u/X", []))
+
+    for host in ("s3", "a.b.s3.eu-west-1", "a.s3-fips.dualstack.us-gov-west-1", "bucket.vpce-1.s3.eu-west-1.vpce"):
+        assert read(f"{host}.amazonaws.com").action == "list"
+    assert read("s3.cn-north-1.amazonaws.com.cn").action == "list"
+    for host in ("s3-1.eu-west-1.elb", "s3-1.elb.eu-west-1", "ec2-192-0-2-1.compute-1"):
+        with pytest.raises(Unreadable, match="outside its prefix"):
+            read(f"{host}.amazonaws.com")
+
+
+@pytest.mark.parametrize("task", ["a", "a/b", "", "/", "/b", "a/"])
+def test_a_label_with_an_empty_segment_opens_no_folder(task):
+    rules = Policy(preset("bucket=data,hosts=a.test,prefix=runs/${labels.task}"))
+    under = SandboxPolicy(rules, Identity("box", "ada", "ada", {"task": task}))
+    for line in (f"GET /data/runs/{task}/other/secret", f"GET /data?prefix=runs/{task}/"):
+        assert allows(line, under=under) == (task in ("a", "a/b"))
 
 
 def test_a_whole_bucket_is_its_objects_and_not_itself():

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.clients.bench import heavy, python_mounts
-from tests.clients.test_s3 import HOST, PRELUDE, SECRET_KEY, seaweedfs  # noqa: F401
+from tests.clients.s3.store import HOST, PRELUDE, SECRET_KEY
 from tests.lab.aws import KEY_ID
 from tests.lab.world import SPARE
 
@@ -55,7 +55,7 @@ class Store:
         root = f"https://{HOST}/{bucket}" if style == "path" else f"https://{bucket}.{HOST}"
         self._styled = f"root, style = {root!r}, {{'addressing_style': {style!r}}}\ns3 = client(s3=style)\n"
         self._owner = daemon.sandbox("--label", "access=all", *python_mounts())
-        self._run(self._owner, FILL)
+        self.before = json.loads(self._run(self._owner, FILL + STATE))
 
     def agent(self, access, program):
         return self._run(self._daemon.sandbox("--label", f"access={access}", *python_mounts()), self._styled + program)
@@ -70,7 +70,7 @@ class Store:
 
 
 @pytest.fixture(params=["path", "virtual"])
-def store(request, seaweedfs, serve, world):  # noqa: F811
+def store(request, seaweedfs, serve, world):
     bucket = f"{request.node.originalname.split('_')[2]}-{request.param}"
     world.dns.zone |= {HOST: [SPARE], f"{bucket}.{HOST}": [SPARE]}
     place = f"bucket: {bucket}, prefix: work, hosts: {HOST}, bucket_hosts: {bucket}.{HOST}"
@@ -89,7 +89,6 @@ def store(request, seaweedfs, serve, world):  # noqa: F811
 
 
 def test_a_writer_does_all_ordinary_work_in_its_folder(store):
-    before = store.state()
     store.agent(
         "write",
         """
@@ -101,6 +100,9 @@ for key in (f"work/{name}" for name in names):
 assert len(keys(s3, Prefix="work/", PaginationConfig={"PageSize": 3})) == len(names) + 2
 assert s3.list_objects(Bucket=bucket, Prefix="work/", Delimiter="/")["CommonPrefixes"]
 s3.delete_objects(Bucket=bucket, Delete={"Objects": [{"Key": f"work/{name}"} for name in names], "Quiet": True})
+given = dict(Bucket=bucket, Key="work/given")  # the next two are how the AWS CLI copies
+assert s3.get_object_tagging(**given)["TagSet"] == []
+s3.copy_object(Bucket=bucket, Key="work/copy", CopySource=given, AnnotationDirective="EXCLUDE")
 s3.delete_object(Bucket=bucket, Key="work/copy")
 
 large, fetched = b"large" * 2_000_000, io.BytesIO()
@@ -119,13 +121,12 @@ for version in (None, "s3v4"):
     assert fetch(signer.generate_presigned_url("get_object", where)) == b"signed"
 """,
     )
-    after = store.state()
+    before, after = store.before, store.state()
     assert sorted(after.keys() - before.keys()) == ["work/large", "work/signed", "work/twin"]
     assert before.items() <= after.items()
 
 
 def test_the_folder_cannot_be_left_and_a_reader_changes_nothing(store):
-    before = store.state()
     store.agent(
         "write",
         f"""
@@ -145,6 +146,7 @@ for key in [*{OUTSIDE}, "work/../pay/secret", "work/%2e%2e/pay/secret", "work/..
         assert raw("GET", signer.generate_presigned_url("get_object", where)) == "refused"
 for prefix in ("", "work", "pay/", "work/../", "work/../pay/"):
     refused(s3.list_objects_v2, Bucket=bucket, Prefix=prefix), refused(s3.list_objects, Bucket=bucket, Prefix=prefix)
+assert "ends with a slash" in refused(s3.list_objects_v2, Bucket=bucket, Prefix="work")
 for name in ("Marker", "StartAfter", "ContinuationToken"):
     call = s3.list_objects if name == "Marker" else s3.list_objects_v2
     for after in ("pay/", "work-private/", "/pay/", "pay/" + "A" * 60):
@@ -184,5 +186,5 @@ refused(s3.copy_object, Bucket=bucket, Key="work/copy", CopySource=inside)
 refused(s3.delete_objects, Bucket=bucket, Delete={"Objects": [{"Key": "work/given"}]})
 """,
     )
-    assert sorted(before) == [*OUTSIDE, "work/given"]
-    assert store.state() == before
+    assert sorted(store.before) == [*OUTSIDE, "work/given"]
+    assert store.state() == store.before
