@@ -63,7 +63,7 @@ def parse(data: bytes) -> yaml.Node | None:
         raise _syntax_problem(error, data.decode("utf-8-sig", errors="replace")) from None
     if second is not None:
         raise Problem.at(second, "a second YAML document starts here; the file must hold only one")
-    most = min(MAX_VALUES, _FREE_VALUES + _MAX_GROWTH * written)
+    most = _most_values(written)
     if node is not None and b"<" in data:
         _Merger(most).resolve_all(node)
     if node is not None and b"&" in data:
@@ -73,9 +73,18 @@ def parse(data: bytes) -> yaml.Node | None:
 
 def check_bounds(data: bytes) -> None:
     """For a file that is read in another way. Raises Problem, whose cause quotes nothing, or YAMLError."""
-    most = min(MAX_VALUES, _FREE_VALUES + _MAX_GROWTH * _check_events(data))
-    for root in yaml.compose_all(data, Loader=_Loader):
-        _expanded_size(root, {}, most, 0)
+    try:
+        most = _most_values(_check_events(data))
+        for root in yaml.compose_all(data, Loader=_Loader):
+            _expanded_size(root, {}, most, 0)
+    except yaml.MarkedYAMLError as error:
+        if isinstance(problem := _syntax_problem(error, data.decode(errors="replace")), TooLarge):
+            raise problem from None
+        raise
+
+
+def _most_values(written: int) -> int:
+    return min(MAX_VALUES, _FREE_VALUES + _MAX_GROWTH * written)
 
 
 def plain_value(text: str) -> Any:
