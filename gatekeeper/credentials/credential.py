@@ -109,6 +109,11 @@ class Credential(ABC):
         """The credential as it is for a sandbox with these labels."""
         return self
 
+    def inherit(self, previous: "Credential") -> None:
+        """Go on scrubbing what was sent under its name before a reload."""
+        for secrets in previous._recent:
+            self._remember(secrets)
+
     def doubt(self) -> None:
         """Fetch the secret again before its next use, because a server has refused it."""
         self.source.doubt()

@@ -65,6 +65,10 @@ class Keyring:
         has_password = schema.PROXY_PASSWORD in self._sources
         self._proxy_password = Renewing(self._fetch(schema.PROXY_PASSWORD)) if has_password else None
 
+    def inherit(self, previous: "Keyring") -> None:
+        for name in self.credentials.keys() & previous.credentials.keys():
+            self.credentials[name].inherit(previous.credentials[name])
+
     def close(self) -> None:
         self._background.cancel()
 

@@ -240,6 +240,17 @@ def test_a_secret_that_was_just_replaced_is_still_scrubbed(serve, world, tmp_pat
     eventually(lambda: box.get(f"{API}/").body == b"************ *************")
 
 
+def test_a_secret_that_a_reload_replaced_is_still_scrubbed(serve, world, tmp_path):
+    for name in ("first", "second"):
+        write_secret(tmp_path / name, f"canary-{name}")
+    daemon = serve(CONFIG.replace("env:FORGE_TOKEN", f"file:{tmp_path}/first"))
+    box = daemon.sandbox()
+    world.forge.routes["/"] = lambda request: request.reply(b"canary-first canary-second")
+    assert box.get(f"{API}/").body == b"************ canary-second"
+    assert daemon.reload(CONFIG.replace("env:FORGE_TOKEN", f"file:{tmp_path}/second")).returncode == 0
+    assert box.get(f"{API}/").body == b"************ *************"
+
+
 def test_a_missing_source_stops_start_up(gatekeeper, tmp_path):
     for source in ("env:UNSET_TOKEN", f"file:{tmp_path}/absent", "systemd:forge", "exec:./absent"):
         done = gatekeeper(

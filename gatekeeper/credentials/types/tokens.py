@@ -81,6 +81,15 @@ class GitHubAppCredential(TokenCredential):
     def for_sandbox(self, labels: Mapping[str, str]) -> Credential:
         if not (written := self.spec.repositories) or (repositories := repositories_for(self.spec, labels)) == written:
             return self
+        return self._narrowed_to(repositories)
+
+    def inherit(self, previous: Credential) -> None:
+        super().inherit(previous)
+        if isinstance(previous, GitHubAppCredential):
+            for repositories, narrowed in list(previous._narrowed.items()):
+                self._narrowed_to(repositories).inherit(narrowed)
+
+    def _narrowed_to(self, repositories: tuple[str, ...] | None) -> Credential:
         if repositories not in self._narrowed:
             spec = replace(self.spec, repositories=repositories)
             self._narrowed[repositories] = narrowed = GitHubAppCredential(self.name, spec, self.fetches, self.services)

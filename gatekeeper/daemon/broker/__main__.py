@@ -118,8 +118,9 @@ class Broker(Worker[BrokeredSandbox]):
 
     def adopt(self, previous: Policy) -> None:
         if previous.config.credential_settings != self.policy.config.credential_settings:
-            self._keyring.close()
-            self._keyring = self._new_keyring()
+            former, self._keyring = self._keyring, self._new_keyring()
+            self._keyring.inherit(former)
+            former.close()
         for sandbox in self.sandboxes.values():
             sandbox.pipeline.pool.roots = self.roots
 
