@@ -11,9 +11,9 @@ from gatekeeper.http.exchange import Body, BodyFilter, Response
 from gatekeeper.pipeline.messages import MessageCrossing
 from gatekeeper.pipeline.request import RequestCrossing
 from gatekeeper.policy.inspectors.model.reading import ModelCall
-from gatekeeper.policy.spending.estimates import CallSize, Ending, shown_tokens
+from gatekeeper.policy.spending.estimates import CallEnding, CallSize, shown_tokens
 from gatekeeper.policy.spending.replies import EARLY_EVENTS, FrameReader, ReplyReader, Unpacker
-from gatekeeper.policy.spending.usage import Document, Report, report_of
+from gatekeeper.policy.spending.usage import ReplyDocument, Report, report_of
 
 _GAVE_UP_WAITING = (408, 504, 524)  # a gateway's statuses, behind which the provider may go on
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
@@ -34,15 +34,15 @@ class Call:
     shown_before: tuple[int, int] = (0, 0)  # the bytes and the events that its WebSocket had carried
 
 
-type Settler = Callable[[Call, Ending], None]
+type Settler = Callable[[Call, CallEnding], None]
 
 
-def _unreported(call: Call, report: Report | None, size: int, events: int, *, has_stopped: bool) -> Ending:
+def _unreported(call: Call, report: Report | None, size: int, events: int, *, has_stopped: bool) -> CallEnding:
     if not has_stopped or (call.read is not None and call.read.is_background):
-        return Ending("unknown", report)
+        return CallEnding("unknown", report)
     if call.read is not None and call.read.api == "responses":  # its first two events repeat parts of the request
         size -= 2 * call.size.text_bytes
-    return Ending("stopped", report, time.monotonic() - call.start, shown_tokens(size, events))
+    return CallEnding("stopped", report, time.monotonic() - call.start, shown_tokens(size, events))
 
 
 class _Watched(BodyFilter):
@@ -90,18 +90,18 @@ class RequestMeter:
         self._settle(self._call, self._ending())
         self._body = None
 
-    def _ending(self) -> Ending:
+    def _ending(self) -> CallEnding:
         call, reader, status = self._call, self._reader, self._status
         if status is None and not self._crossing.bytes_sent:
-            return Ending("free")
+            return CallEnding("free")
         if status is not None and status >= 300:
-            return Ending("unknown" if status in _GAVE_UP_WAITING else "free")
+            return CallEnding("unknown" if status in _GAVE_UP_WAITING else "free")
         is_garbled = self._unpacker is not None and self._unpacker.has_failed
         report, is_whole = reader.report(), self._body is not None and self._body.done and not is_garbled
         if report and ((report.is_final and call.size.choices == 1) or (is_whole and self._api != "anthropic")):
-            return Ending("reported", report)
+            return CallEnding("reported", report)
         if report is None and reader.failed_at_once():
-            return Ending("free")
+            return CallEnding("free")
         # Google's SDK says that a cancelled call runs on, and is billed. The others end a stream with its client.
         ends_with_client = call.read is not None and call.read.is_stream and self._api != "gemini"
         has_stopped = is_whole or (ends_with_client and not is_garbled)
@@ -138,7 +138,7 @@ class SocketMeter:
         """Take over a message's call, just before that leaves."""
         self._messages = self._messages * bool(self._open or self._steering) + is_sent
         if not is_sent:
-            self._end(call, Ending("free"))
+            self._end(call, CallEnding("free"))
         elif not (call.read and call.read.is_steering):
             self._latest = call
             self._add(call)
@@ -162,7 +162,7 @@ class SocketMeter:
 
     def _release_steering(self, count: int) -> None:
         for call in self._steering[:count]:
-            self._settle(call, Ending("free"))
+            self._settle(call, CallEnding("free"))
         del self._steering[:count]
         self._accepted = max(0, self._accepted - count)
 
@@ -186,21 +186,21 @@ class SocketMeter:
                 self._release_steering(self._accepted)
             elif event.type == "response.steer.failed" or (event.type == "error" and not self._open):
                 if self._steering:
-                    self._settle(self._steering.pop(), Ending("free"))
+                    self._settle(self._steering.pop(), CallEnding("free"))
                 self._accepted = min(self._accepted, len(self._steering))
             elif event.type == "error" and self._messages == len(self._open) == 1:
                 self._running = 0
                 self._take_ending(event, None)
 
-    def _take_ending(self, event: Document, report: Report | None) -> None:
+    def _take_ending(self, event: ReplyDocument, report: Report | None) -> None:
         def rank(call: Call) -> tuple[bool, int]:
             return not (report and report.model and report.model.startswith(call.size.models)), call.weight
 
         call = min(self._open, key=rank, default=None) or self._successor()
         if report is not None:
-            self._end(call, Ending("reported", report))
+            self._end(call, CallEnding("reported", report))
         elif event.is_failure and self._reader.events - call.shown_before[1] <= EARLY_EVENTS:
-            self._end(call, Ending("free"))
+            self._end(call, CallEnding("free"))
         else:
             self._end_unreported(call)
 
@@ -208,7 +208,7 @@ class SocketMeter:
         size, events = self._reader.size - call.shown_before[0], self._reader.events - call.shown_before[1]
         self._end(call, _unreported(call, None, size, events, has_stopped=True))
 
-    def _end(self, call: Call, ending: Ending) -> None:
+    def _end(self, call: Call, ending: CallEnding) -> None:
         if call in self._open:
             self._open.remove(call)
         self._settle(call, ending)

@@ -29,7 +29,7 @@ from gatekeeper.policy.model import Refused
 from gatekeeper.policy.readings import method_readings
 from gatekeeper.policy.spending.accounts import OF_MODELS
 from gatekeeper.policy.spending.checks import READING, size_of
-from gatekeeper.policy.spending.estimates import CallSize, Ending
+from gatekeeper.policy.spending.estimates import CallEnding, CallSize
 
 _log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.5  # another process's calls end unannounced
@@ -64,7 +64,7 @@ class ModelCalls:
         if call is not None and call.read is not None and _is_budgeted(crossing, call.rules):
             await self._reserve(crossing, call)
 
-    def _settle(self, crossing: Crossing, call: Call, ending: Ending) -> None:
+    def _settle(self, crossing: Crossing, call: Call, ending: CallEnding) -> None:
         if (report := ending.report) and report.response:
             self._stored[report.response] = report.usage.tokens
         if call.is_reserved or report or (ending.how != "free" and _is_budgeted(crossing, call.rules)):
@@ -95,7 +95,7 @@ class ModelCalls:
         """A message also draws on the budgets of the rules that allowed its WebSocket."""
         rules = tuple(dict.fromkeys((*crossing.verdict.budgets, *crossing.upgrade.verdict.budgets)))
         rules = tuple(rule.name for rule in crossing.host_rules.named(rules))
-        verdict = crossing.host_rules.counted(replace(crossing.verdict, budgets=rules), crossing.content)
+        verdict = crossing.host_rules.unless_uncountable(replace(crossing.verdict, budgets=rules), crossing.content)
         if verdict.decision == "deny":
             raise Refused(verdict)
         socket = crossing.upgrade.model_meter

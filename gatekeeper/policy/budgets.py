@@ -14,17 +14,17 @@ type Measure = Literal["requests", "bytes"]
 _SLOTS = 64
 
 
-class Quota(NamedTuple):
+class BudgetQuota(NamedTuple):
     """An amount for each interval. Without an interval, it is for the sandbox's whole life."""
 
     amount: int
     seconds: float = math.inf
 
     @staticmethod
-    def of(canonical: str, scale: int = 1) -> "Quota":
+    def of(canonical: str, scale: int = 1) -> "BudgetQuota":
         """`scale` makes a fractional amount whole."""
         amount, _, seconds = canonical.partition("/")
-        return Quota(int(Decimal(amount) * scale), float(seconds.removesuffix("s") or math.inf))
+        return BudgetQuota(int(Decimal(amount) * scale), float(seconds.removesuffix("s") or math.inf))
 
 
 class Window:
@@ -33,12 +33,12 @@ class Window:
     Spending lapses up to a slot late.
     """
 
-    def __init__(self, quota: Quota, spent: Iterable[tuple[float, int]] = ()) -> None:
+    def __init__(self, quota: BudgetQuota, spent: Iterable[tuple[float, int]] = ()) -> None:
         self.quota = quota
         self.spent = deque(spent)  # when each amount lapses
         self._total = sum(amount for _, amount in self.spent)
 
-    def under(self, quota: Quota, now: float) -> "Window":
+    def under(self, quota: BudgetQuota, now: float) -> "Window":
         """This window under another quota. What was spent stays spent, for at most that quota's interval."""
         latest = now + quota.seconds + quota.seconds / _SLOTS
         return Window(quota, ((min(lapses, latest), amount) for lapses, amount in self.spent))
@@ -105,7 +105,7 @@ class Budgets:
         return charges
 
     def _window(self, key: tuple[str, Measure], written: str, now: float) -> Window:
-        quota, window = Quota.of(written), self.windows.get(key)
+        quota, window = BudgetQuota.of(written), self.windows.get(key)
         if window is None or window.quota != quota:  # a reload may have changed it
             self.windows[key] = (window or Window(quota, self.earlier.get(key, ()))).under(quota, now)
         return self.windows[key]

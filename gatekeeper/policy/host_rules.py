@@ -126,7 +126,7 @@ class HostRules:
         verdict = self.matcher.connection(now)
         if verdict.decision == "deny" and self._lenient is not None:
             verdict = _waived(verdict, self._lenient.connection(now))
-        verdict = self.counted(verdict, None)
+        verdict = self.unless_uncountable(verdict, None)
         if self._marker is not None:
             verdict = self._marker.of_connection(verdict, now)
         return verdict if is_raw or verdict.decision != "allow" else self._naming_passthrough(verdict)
@@ -140,7 +140,7 @@ class HostRules:
             roles = sorted({rule.spec.role for rule in self.rules if rule.spec.role})
             advice = verdict.next if login.user in roles else f"Connect as {' or '.join(roles[:8])}."
             return replace(verdict, reason=f"{verdict.reason} {login}", next=advice)
-        verdict = self.counted(verdict, None)
+        verdict = self.unless_uncountable(verdict, None)
         if verdict.decision != "deny" and (refused := self.binding.refusal(verdict.credential or "")):
             return replace(refused, rules=verdict.rules)
         return verdict if self._marker is None else self._marker.of_login(verdict, login, now)
@@ -176,7 +176,7 @@ class HostRules:
         if self._marker is not None:
             verdict = self._marker.of_request(verdict, content, now)
         if verdict.budgets or self._of_flag:
-            verdict = self.counted(verdict, content)
+            verdict = self.unless_uncountable(verdict, content)
         if verdict.credential is None:
             return verdict
         if request.scheme != "https":
@@ -207,7 +207,7 @@ class HostRules:
         found += self._of_flag if "usd" in measures else ()
         return list({account[:3]: account for account in found}.values())
 
-    def counted(self, verdict: Verdict, content: Content | None) -> Verdict:
+    def unless_uncountable(self, verdict: Verdict, content: Content | None) -> Verdict:
         """The verdict, unless one of its budgets could not count the crossing. Raises BodyNeeded."""
         if verdict.decision == "deny":
             return verdict

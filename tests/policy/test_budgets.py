@@ -5,13 +5,13 @@ import math
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gatekeeper.policy.budgets import Quota, Window
+from gatekeeper.policy.budgets import BudgetQuota, Window
 from tests.policy.judging import NOON, on_request, on_tunnel, policy_of
 
 
 @given(st.lists(st.tuples(st.floats(0, 30), st.integers(1, 12)), max_size=60))
 def test_no_interval_holds_more_than_the_quota_and_waiting_helps(steps):
-    window, now, passed = Window(Quota(10, 60)), 0.0, []
+    window, now, passed = Window(BudgetQuota(10, 60)), 0.0, []
     for pause, amount in steps:
         now += pause
         wait = window.wait_for(amount, now)

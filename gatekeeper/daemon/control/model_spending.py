@@ -25,7 +25,7 @@ from gatekeeper.policy.sandbox_policy import SandboxPolicy
 from gatekeeper.policy.spending import accounts, checks, prices
 from gatekeeper.policy.spending.accounts import OF_MODELS, Account
 from gatekeeper.policy.spending.costs import Pricing, Used
-from gatekeeper.policy.spending.estimates import Ending
+from gatekeeper.policy.spending.estimates import CallEnding
 
 _log = logging.getLogger(__name__)
 OTHER = "(other)"
@@ -133,7 +133,7 @@ class ModelSpending:
         for holder, reserve in list(self._open.values()):
             if worker in (None, holder):
                 about = {name: getattr(reserve, name) for name in AboutCall.__struct_fields__}
-                self._settle(Settle(**about, ending=Ending("unknown"), is_reserved=True))
+                self._settle(Settle(**about, ending=CallEnding("unknown"), is_reserved=True))
 
     def close(self) -> None:
         self.abandon()

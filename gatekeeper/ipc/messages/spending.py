@@ -3,7 +3,7 @@
 from gatekeeper.ipc.messages.fields import Host, Id, Port
 from gatekeeper.ipc.wire import Message
 from gatekeeper.policy.model import Verdict
-from gatekeeper.policy.spending.estimates import CallSize, Ending
+from gatekeeper.policy.spending.estimates import CallEnding, CallSize
 
 
 class AboutCall(Message, frozen=True):
@@ -34,6 +34,6 @@ class Reserved(Message, frozen=True):
 class Settle(AboutCall, frozen=True):
     """Charge and record what a call used, in place of any reservation."""
 
-    ending: Ending
+    ending: CallEnding
     is_reserved: bool = False
     crossing: Id | None = None  # the id of its record

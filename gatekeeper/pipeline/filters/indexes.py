@@ -17,7 +17,7 @@ from gatekeeper.pipeline.filters.scrubbing import OF_BODY_BYTES
 from gatekeeper.pipeline.request import RequestCrossing
 from gatekeeper.policy.model import Request
 from gatekeeper.policy.packages import npm_index, python_index
-from gatekeeper.policy.packages.documents import BadIndex, Document, Index, Steps, in_chunks
+from gatekeeper.policy.packages.documents import BadIndex, Index, RewrittenIndex, Steps, in_chunks
 
 # The same index gives another answer as its versions age, so no copy may be confirmed or continued.
 _NOT_SENT = re.compile(rb"accept|accept-encoding|if-.*|range|a-im|available-dictionary", re.IGNORECASE)
@@ -60,7 +60,7 @@ async def in_turns[T](steps: Steps[T]) -> T:
         raise UpstreamFailed(f"the index {error}") from None
 
 
-def response_with(response: Response, document: Document) -> tuple[Response, Body]:
+def response_with(response: Response, document: RewrittenIndex) -> tuple[Response, Body]:
     """A response with a rewritten index, which a client may store but must ask for again."""
     own = {b"Content-Length": b"%d" % sum(map(len, document.pieces)), b"Cache-Control": b"no-cache", b"Vary": b"Accept"}
     own |= {b"Content-Type": document.media_type} if document.media_type else {}

@@ -30,7 +30,7 @@ class BadIndex(Exception):
     """An index cannot be read. The message follows the words "the index"."""
 
 
-class Document(NamedTuple):
+class RewrittenIndex(NamedTuple):
     """A rewritten index. With no `media_type`, it has the server's."""
 
     pieces: list[Piece]
@@ -43,7 +43,7 @@ class Index(Protocol):
     @property
     def dates(self) -> Dates: ...
 
-    def rewritten(self, admits: Admits, accept: str) -> Steps[Document]:
+    def rewritten(self, admits: Admits, accept: str) -> Steps[RewrittenIndex]:
         """The index with only what is admitted, for a client that sent this Accept header. Raises BadIndex."""
 
 

@@ -9,8 +9,8 @@ from gatekeeper.policy.packages.documents import (
     Admits,
     BadIndex,
     Dates,
-    Document,
     Piece,
+    RewrittenIndex,
     Steps,
     json_object,
     json_value,
@@ -40,7 +40,7 @@ class NpmIndex:
         self._times = times
         self.dates = dates
 
-    def rewritten(self, admits: Admits, accept: str) -> Steps[Document]:
+    def rewritten(self, admits: Admits, accept: str) -> Steps[RewrittenIndex]:
         kept, times = {}, dict(self._times)
         for version, manifest in self._versions.items():
             if admits(self.dates[key_of(version)]):
@@ -52,7 +52,7 @@ class NpmIndex:
         changed = {"versions": (yield from json_object(kept)), "time": (yield from json_object(times))}
         changed["dist-tags"] = json_value(tags)
         members: dict[str, Raw | list[Piece]] = {key: changed.get(key, raw) for key, raw in self._members.items()}
-        return Document((yield from json_object(members)))
+        return RewrittenIndex((yield from json_object(members)))
 
 
 def read(data: bytearray) -> Steps[NpmIndex]:

@@ -17,9 +17,9 @@ from gatekeeper.policy.packages.documents import (
     Admits,
     BadIndex,
     Dates,
-    Document,
     Index,
     Piece,
+    RewrittenIndex,
     Steps,
     check_count,
     decoded,
@@ -124,7 +124,7 @@ class _SimpleJson(Struct):
     dates: Dates
     size: int
 
-    def rewritten(self, admits: Admits, accept: str) -> Steps[Document]:
+    def rewritten(self, admits: Admits, accept: str) -> Steps[RewrittenIndex]:
         kept, dropped = list[_File](), list[_File]()
         for file in self.files:
             (kept if admits(self.dates[file.name]) else dropped).append(file)
@@ -143,7 +143,7 @@ class _SimpleJson(Struct):
                 left += [version] * (python_version((text_of(version) or "")[:_LONGEST_VERSION]) not in gone)
                 yield
             members["versions"] = json_list(left)
-        return Document((yield from json_object(members)))
+        return RewrittenIndex((yield from json_object(members)))
 
 
 def _versions_of(files: list[_File]) -> Steps[set[str]]:
@@ -183,7 +183,7 @@ class _OlderJson(Struct):
     urls: list[_File]
     dates: Dates
 
-    def rewritten(self, admits: Admits, accept: str) -> Steps[Document]:
+    def rewritten(self, admits: Admits, accept: str) -> Steps[RewrittenIndex]:
         def kept(files: list[_File]) -> list[Raw]:
             return [file.entry for file in files if admits(self.dates[file.name])]
 
@@ -193,7 +193,9 @@ class _OlderJson(Struct):
                 releases[version] = json_list(left)
             yield
         changed = {"releases": (yield from json_object(releases)), "urls": json_list(kept(self.urls))}
-        return Document((yield from json_object({key: changed.get(key, raw) for key, raw in self.members.items()})))
+        return RewrittenIndex(
+            (yield from json_object({key: changed.get(key, raw) for key, raw in self.members.items()}))
+        )
 
 
 class _Html(HTMLParser):
@@ -217,7 +219,7 @@ class _Html(HTMLParser):
             self._links.append((name, self._room.spend(_link(name or url, list(named.items())))))
         check_count(len(self._head) + len(self._links))
 
-    def rewritten(self, admits: Admits, accept: str) -> Steps[Document]:
+    def rewritten(self, admits: Admits, accept: str) -> Steps[RewrittenIndex]:
         links = []
         for name, link in self._links:
             links += [link] * (name not in self.dates or admits(self.dates[name]))
@@ -248,5 +250,7 @@ def _link(text: str, attributes: _Attributes) -> bytes:
     return _tag("a", attributes) + escape(text).encode(errors="replace") + b"</a><br>\n"
 
 
-def _page(links: list[bytes], head: bytes = b"") -> Document:
-    return Document([b"<!DOCTYPE html>\n<html><head>%b</head><body>\n" % head, *links, b"</body></html>\n"], _HTML)
+def _page(links: list[bytes], head: bytes = b"") -> RewrittenIndex:
+    return RewrittenIndex(
+        [b"<!DOCTYPE html>\n<html><head>%b</head><body>\n" % head, *links, b"</body></html>\n"], _HTML
+    )

@@ -14,7 +14,7 @@ from gatekeeper.policy.cel.conditions import Absent, Condition, ConditionError, 
 from gatekeeper.policy.cel.spelling import FOLDED_VARIABLES, Folding, words_of
 from gatekeeper.policy.inspectors import git
 from gatekeeper.policy.inspectors.git import PUSH_VARIABLES, REF
-from gatekeeper.policy.inspectors.model.inspector import JUDGED_LATER
+from gatekeeper.policy.inspectors.model.inspector import OPENS_MODEL_WEBSOCKET
 from gatekeeper.policy.inspectors.registry import INSPECTED, INSPECTOR_OF
 from gatekeeper.policy.inspectors.variable import Words
 from gatekeeper.policy.model import Decision, Identity, Pod
@@ -353,7 +353,7 @@ class Rule:
                 return self.condition.holds(respelt)
             return held
         except Absent:
-            if JUDGED_LATER in facts and self.body_parts == {"model"}:
+            if OPENS_MODEL_WEBSOCKET in facts and self.body_parts == {"model"}:
                 return self.action == "allow"  # it turns on the messages, which will be judged when they come
             if self.refs is not None and facts.get("git.service") == git.PUSH and REF not in facts:
                 return True  # it turns on the updates, which will be judged when they come

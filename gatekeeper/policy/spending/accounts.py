@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gatekeeper.core.text import clipped, dollars, span
 from gatekeeper.policy import schema
-from gatekeeper.policy.budgets import Quota, Window
+from gatekeeper.policy.budgets import BudgetQuota, Window
 from gatekeeper.policy.model import Identity, Refused, Verdict
 
 FLAG = "--max-spend"  # the name of its budget, which no rule in a file can have
@@ -22,7 +22,7 @@ class Account(NamedTuple):
     owner: str
     budget: str
     measure: str
-    quota: Quota
+    quota: BudgetQuota
     rule: str | None = None
     is_observed: bool = False
 
@@ -55,7 +55,7 @@ def amount_text(measure: str, amount: int) -> str:
     return dollars(amount) if measure == "usd" else f"{amount} {measure}"
 
 
-def limit_text(measure: str, quota: Quota) -> str:
+def limit_text(measure: str, quota: BudgetQuota) -> str:
     return amount_text(measure, quota.amount) + ("" if quota.seconds == math.inf else f" in {span(quota.seconds)}")
 
 
@@ -84,13 +84,13 @@ def name_of(rule: schema.Rule, measure: str) -> str:
     return (measure in OF_MODELS and rule.budget and rule.budget.preset) or rule.name
 
 
-def quota_of(budget: schema.Budget | None, measure: str) -> Quota | None:
+def quota_of(budget: schema.Budget | None, measure: str) -> BudgetQuota | None:
     written = getattr(budget, measure, None)
-    return None if written is None else Quota.of(written, 1_000_000 if measure == "usd" else 1)
+    return None if written is None else BudgetQuota.of(written, 1_000_000 if measure == "usd" else 1)
 
 
 def account_of_flag(sandbox: str, max_spend: str) -> Account:
-    return Account(owner_of_sandbox(sandbox), FLAG, "usd", Quota.of(max_spend, 1_000_000))
+    return Account(owner_of_sandbox(sandbox), FLAG, "usd", BudgetQuota.of(max_spend, 1_000_000))
 
 
 def slot_of(seconds: float, now: float) -> float:

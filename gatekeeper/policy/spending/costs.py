@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from gatekeeper.policy import schema
-from gatekeeper.policy.spending.estimates import USUAL_WINDOW, CallSize, Ending, estimated
+from gatekeeper.policy.spending.estimates import USUAL_WINDOW, CallEnding, CallSize, estimated
 from gatekeeper.policy.spending.prices import Price, Rates, price_of
 from gatekeeper.policy.spending.usage import Usage
 
@@ -54,7 +54,7 @@ class Pricing:
         rates = self._rates(next(iter(size.models), ""), usage.input, size.tier)
         return Cost(usage.tokens, rates.cost(usage) if rates else 0)
 
-    def used(self, size: CallSize, ending: Ending, *, may_estimate: bool) -> list[Used]:
+    def used(self, size: CallSize, ending: CallEnding, *, may_estimate: bool) -> list[Used]:
         report = ending.report
         if ending.how == "free" or (report is None and not may_estimate):
             return []

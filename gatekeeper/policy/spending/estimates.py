@@ -49,7 +49,7 @@ class CallSize(Struct, frozen=True):
         return Usage(most_input, min(self.output * self.choices, MOST_TOKENS))
 
 
-class Ending(Struct, frozen=True):
+class CallEnding(Struct, frozen=True):
     """How a call ended.
 
     free      The provider did no work: the call was not sent, or was answered with an error.
@@ -68,7 +68,7 @@ def shown_tokens(size: int, events: int) -> int:
     return min(max(events, (size - _EVENT_BYTES * events) // 2), MOST_TOKENS)
 
 
-def estimated(size: CallSize, window: int, ending: Ending) -> Usage:
+def estimated(size: CallSize, window: int, ending: CallEnding) -> Usage:
     """The usage of a call that gave no final one. Input that it did report is believed."""
     most, seconds = size.most(window), ending.seconds + STOPPING_SECONDS
     known = ending.report.usage if ending.report else Usage(input=size.most_input(window))

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 import brotli
 
 from gatekeeper.core import limits
-from gatekeeper.policy.spending.usage import Document, Report, document_in, report_of
+from gatekeeper.policy.spending.usage import ReplyDocument, Report, document_in, report_of
 from gatekeeper.policy.unpacking import UNPACKING_ERRORS, zstd_reader
 
 _USAGE = re.compile(rb'"usage(?:Metadata)?"\s*:\s*\{')
@@ -41,7 +41,7 @@ class _Tail:
             del self.data[: -limits.USAGE_DOCUMENT_BYTES]
             self.is_cut = True
 
-    def document(self, opening: bytes) -> Document | None:
+    def document(self, opening: bytes) -> ReplyDocument | None:
         """`opening` stands for the lost start of a long one. It opens the brackets that the usage's key lies in."""
         if not self.is_cut:
             return document_in(self.data.removeprefix(b"data:"))
@@ -138,7 +138,7 @@ class FrameReader:
         self._first_byte = 0
         self._message = _Tail()
 
-    def feed(self, data: bytes) -> Iterator[Document]:
+    def feed(self, data: bytes) -> Iterator[ReplyDocument]:
         """The messages that start, steer or end a call."""
         self.size += len(data)
         view, self._header = memoryview(self._header + data if self._header else data), b""

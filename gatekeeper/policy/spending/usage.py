@@ -54,7 +54,7 @@ class _Choice(Struct):
     finish: Any = msgspec.field(default=None, name="finishReason")
 
 
-class Document(Struct):
+class ReplyDocument(Struct):
     """The members that matter of a reply, or of one of its events. The rest are skipped unread."""
 
     type: Any = None
@@ -65,35 +65,35 @@ class Document(Struct):
     service_tier: Any = None
     usage: dict[str, Any] | None = None
     choices: list[_Choice] | None = None
-    message: "Document | str | None" = None
-    response: "Document | None" = None
+    message: "ReplyDocument | str | None" = None
+    response: "ReplyDocument | None" = None
     candidates: list[_Choice] | None = None
     metadata: dict[str, Any] | None = msgspec.field(default=None, name="usageMetadata")
     version: Any = msgspec.field(default=None, name="modelVersion")
 
     @property
-    def inner(self) -> "Document":
+    def inner(self) -> "ReplyDocument":
         """The message or response that an event carries, or else the document itself."""
-        return self.response or (self.message if isinstance(self.message, Document) else self)
+        return self.response or (self.message if isinstance(self.message, ReplyDocument) else self)
 
     @property
     def is_failure(self) -> bool:
         return self.type in ("error", "response.failed") or self.error is not None
 
 
-_decode = msgspec.json.Decoder(Document | list[Document]).decode
+_decode = msgspec.json.Decoder(ReplyDocument | list[ReplyDocument]).decode
 
 
-def document_in(text: bytes | bytearray) -> Document | None:
+def document_in(text: bytes | bytearray) -> ReplyDocument | None:
     """None if the text is not JSON of the expected shape. Of Gemini's list of chunks, the last has the totals."""
     try:
-        found: Document | list[Document] = _decode(text)
+        found: ReplyDocument | list[ReplyDocument] = _decode(text)
     except (ValueError, RecursionError):
         return None
-    return found if isinstance(found, Document) else next((each for each in found[::-1] if each.metadata), None)
+    return found if isinstance(found, ReplyDocument) else next((each for each in found[::-1] if each.metadata), None)
 
 
-def report_of(api: str, document: Document, first: Document | None = None) -> Report | None:
+def report_of(api: str, document: ReplyDocument, first: ReplyDocument | None = None) -> Report | None:
     """The usage in a reply, or in the last event that has any. `first` is the first such event."""
     inner = document.inner
     if api == "gemini":
@@ -127,7 +127,7 @@ def _openai(counts: dict[str, Any]) -> Usage | None:
     )
 
 
-def _anthropic(last: Document, first: Document) -> Report | None:
+def _anthropic(last: ReplyDocument, first: ReplyDocument) -> Report | None:
     """A stream's `message_delta` repeats or updates the counts of its `message_start`."""
     counts = (first.usage or {}) | {key: value for key, value in (last.inner.usage or {}).items() if value is not None}
     if not _is_count(counts.get("input_tokens")):
@@ -159,7 +159,7 @@ def _anthropic_usage(counts: Any) -> Usage:
     )
 
 
-def _gemini(document: Document) -> Report | None:
+def _gemini(document: ReplyDocument) -> Report | None:
     counts = document.metadata or {}
     if not _is_count(counts.get("promptTokenCount")):
         return None

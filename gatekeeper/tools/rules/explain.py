@@ -13,7 +13,7 @@ from gatekeeper.policy.cel.reserved import TOKEN
 from gatekeeper.policy.content import Content
 from gatekeeper.policy.inspectors import NO_ITEM, Facts, Unreadable, git
 from gatekeeper.policy.inspectors.git import REF
-from gatekeeper.policy.inspectors.model.inspector import JUDGED_LATER
+from gatekeeper.policy.inspectors.model.inspector import OPENS_MODEL_WEBSOCKET
 from gatekeeper.policy.inspectors.package import PACKAGE
 from gatekeeper.policy.logins import Login
 from gatekeeper.policy.model import Verdict
@@ -234,7 +234,7 @@ def _item(rule: Rule, facts: Facts, labels: dict[str, str]) -> Iterator[Clause]:
         is_passing = clause.result == ("held" if rule.action == "allow" else "failed")
         if is_passing and (respelt := rule.respelt(facts)):
             clause = evaluated(split(rule.spec.when), dict(respelt))
-        if clause.result == "error" and JUDGED_LATER in facts and rule.body_parts == {"model"}:
+        if clause.result == "error" and OPENS_MODEL_WEBSOCKET in facts and rule.body_parts == {"model"}:
             with suppress(ConditionError):
                 holds = rule.holds(facts)
                 clause = Clause("when", clause.text, "later" if holds else "failed", "each message is judged as a POST")

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from gatekeeper.core.text import span
 from gatekeeper.policy import ports, schema
-from gatekeeper.policy.budgets import Quota
+from gatekeeper.policy.budgets import BudgetQuota
 from gatekeeper.policy.cel.variables import MAPS
 from gatekeeper.policy.patterns.hosts import HostIndex, pattern_network
 from gatekeeper.policy.rules.combining import SEVERITY_ORDER
@@ -337,7 +337,7 @@ def _larger_budget(old: Rule, new: Rule) -> Details:
             yield "budget", f"is no longer shared by the rules of '{was.preset}'"
 
 
-def _most(quota: Quota, within: Quota) -> float:
+def _most(quota: BudgetQuota, within: BudgetQuota) -> float:
     """How much one quota lets through in the interval of another."""
     if quota.seconds >= within.seconds or quota.amount == 0:
         return quota.amount

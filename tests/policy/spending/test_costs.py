@@ -10,12 +10,12 @@ import genai_prices
 import pytest
 
 from gatekeeper.policy import rule_values
-from gatekeeper.policy.budgets import Quota
+from gatekeeper.policy.budgets import BudgetQuota
 from gatekeeper.policy.schema import Price
 from gatekeeper.policy.spending import accounts, prices
 from gatekeeper.policy.spending.accounts import Account, Entry
 from gatekeeper.policy.spending.costs import Pricing
-from gatekeeper.policy.spending.estimates import CallSize, Ending
+from gatekeeper.policy.spending.estimates import CallEnding, CallSize
 from gatekeeper.policy.spending.usage import Report, Usage
 
 NOW = datetime(2027, 1, 1, tzinfo=UTC)
@@ -88,12 +88,12 @@ BEGUN = Report(Usage(900, 1))
 @pytest.mark.parametrize(
     ("ending", "usage"),
     [
-        (Ending("reported", Report(Usage(900, 7))), Usage(900, 7)),
-        (Ending("stopped", BEGUN, seconds=3, shown=40), Usage(900, 2540)),
-        (Ending("stopped", seconds=3), Usage(5000, 2500)),
-        (Ending("stopped", seconds=300), Usage(5000, 20_000)),
-        (Ending("unknown", BEGUN), Usage(900, 20_000)),
-        (Ending("unknown"), Usage(5000, 20_000)),
+        (CallEnding("reported", Report(Usage(900, 7))), Usage(900, 7)),
+        (CallEnding("stopped", BEGUN, seconds=3, shown=40), Usage(900, 2540)),
+        (CallEnding("stopped", seconds=3), Usage(5000, 2500)),
+        (CallEnding("stopped", seconds=300), Usage(5000, 20_000)),
+        (CallEnding("unknown", BEGUN), Usage(900, 20_000)),
+        (CallEnding("unknown"), Usage(5000, 20_000)),
     ],
 )
 def test_what_each_ending_is_charged(ending, usage):
@@ -104,7 +104,7 @@ def test_what_each_ending_is_charged(ending, usage):
 
 def test_a_reply_cannot_name_its_way_out_of_a_price():
     def cost(asked, named):
-        ending = Ending("reported", Report(Usage(0, 1000), named))
+        ending = CallEnding("reported", Report(Usage(0, 1000), named))
         return PRICING.used(CallSize(asked), ending, may_estimate=True)[0].usd
 
     assert cost(("mine",), "claude-opus-4-6") == 20_000
@@ -124,7 +124,7 @@ def test_what_else_is_reserved():
 
 @pytest.mark.parametrize("seed", range(30))
 def test_a_budget_is_passed_by_at_most_one_call(seed):
-    chosen, account = random.Random(seed), Account("o", "b", "usd", Quota(1000))
+    chosen, account = random.Random(seed), Account("o", "b", "usd", BudgetQuota(1000))
     spent, reserved, dearest = [], [], 0
     for _ in range(600):
         if reserved and chosen.random() < 0.3:
@@ -138,7 +138,7 @@ def test_a_budget_is_passed_by_at_most_one_call(seed):
 
 
 def test_spending_lapses_and_the_refusal_says_when():
-    account, entries = Account("principal:ann", "r", "usd", Quota(2_000_000, 86400), "r"), [Entry(0, 1_990_000)]
+    account, entries = Account("principal:ann", "r", "usd", BudgetQuota(2_000_000, 86400), "r"), [Entry(0, 1_990_000)]
     verdict = accounts.overrun(account, entries, 20_000, 3600)
     assert verdict.reason == (
         "past the budget of rule 'r' for principal ann: $2.00 in 1d, with $1.99 spent, and this call needs $0.02"
@@ -182,7 +182,7 @@ def test_a_months_money_is_not_given_for_each_minute(text):
 
 def test_a_cheaper_tier_counts_only_if_the_reply_confirms_it():
     def cost(asked, reported):
-        ending = Ending("reported", Report(Usage(1000, 1000), tier=reported))
+        ending = CallEnding("reported", Report(Usage(1000, 1000), tier=reported))
         return PRICING.used(CallSize(("gpt-5.5",), tier=asked), ending, may_estimate=True)[0].usd
 
     assert cost("flex", "flex") < cost("flex", None) == cost("priority", "default") < cost("priority", None)

@@ -22,7 +22,7 @@ from gatekeeper.policy.host_rules import HostRules
 from gatekeeper.policy.model import Refused, Request
 from gatekeeper.policy.package_schema import Packages
 from gatekeeper.policy.packages import npm_index
-from gatekeeper.policy.packages.documents import Dates, Document, json_value
+from gatekeeper.policy.packages.documents import Dates, RewrittenIndex, json_value
 from gatekeeper.policy.packages.paths import UNKNOWN
 from gatekeeper.policy.rules.registries.ages import MinAge
 from gatekeeper.policy.rules.registries.places import Place
@@ -187,9 +187,9 @@ class PackageCheck:
             raise Refused(objection)
         mended = await in_turns(npm_index.mended_tags(tags, _admitted(age, dates)))
         if package.kind == "tags":
-            return response_with(response, Document(json_value(mended)))
+            return response_with(response, RewrittenIndex(json_value(mended)))
         if age.admits(dates[latest]):
-            return response_with(response, Document([bytes(data)]))
+            return response_with(response, RewrittenIndex([bytes(data)]))
         headers = [(b"Location", quote(mended.get("latest", latest)).encode()), (b"Cache-Control", b"no-cache")]
         return Response.of(302, b"Found", [*headers, (b"Content-Length", b"0")]), NO_BODY
 

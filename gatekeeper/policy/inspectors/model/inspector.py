@@ -12,7 +12,7 @@ from gatekeeper.policy.inspectors.model.routes import Route, carries_calls, chec
 from gatekeeper.policy.inspectors.model.tools import CONTAINED, REACHING, UNKNOWN
 from gatekeeper.policy.inspectors.variable import Extent, Misspelling, Variable, cel_list, no_wildcard, one_of
 
-JUDGED_LATER = "model.judged_later"  # a fact of a WebSocket's upgrade: each of its messages will get a verdict
+OPENS_MODEL_WEBSOCKET = "model.opens_websocket"  # a fact of an upgrade, each of whose messages will get a verdict
 
 _SYNONYMS = {
     **dict.fromkeys(("search", "google_search", "web_search_preview"), "web_search"),
@@ -72,7 +72,7 @@ class ModelInspector(Inspector):
         return [[Item(f"{name}{ending}".strip(), facts | {"model.name": name}) for name in names or ("",)]]
 
     def of_upgrade(self, body: Body) -> Facts:
-        return {JUDGED_LATER: True} if carries_calls(body.request) else {}
+        return {OPENS_MODEL_WEBSOCKET: True} if carries_calls(body.request) else {}
 
     def cost(self, size: int, items: int) -> int:
         return items
