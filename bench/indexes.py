@@ -9,14 +9,15 @@ from collections.abc import Callable, Iterator
 from statistics import median
 
 from gatekeeper.core import limits
+from gatekeeper.core.pacing import PACER
 from gatekeeper.policy.packages import npm_index, python_index
-from gatekeeper.policy.packages.documents import Index, Steps, in_chunks
+from gatekeeper.policy.packages.documents import Index, in_chunks
 
 _DATES = ("2020-01-01T00:00:00Z", "2030-01-01T00:00:00Z")
 _CUTOFF = 1.8e9
 _RUNS = 3
 
-type _Read = Callable[[bytearray], Steps[Index]]
+type _Read = Callable[[bytearray], Index]
 
 
 def npm_document(versions: int, dependencies: int) -> bytes:
@@ -40,20 +41,27 @@ def _python_html(count: int) -> bytes:
     return "".join(f'<a href="{url}" data-upload-time="{date}">a</a>' for url, date in _files(count)).encode()
 
 
-def _filtering(read: _Read, data: bytearray) -> Steps[None]:
-    index = yield from read(data)
-    document = yield from index.rewritten(lambda date: (date or 0) < _CUTOFF, python_index.ACCEPT.decode())
-    for _ in in_chunks(document.pieces, limits.STREAM_BUFFER_BYTES // 4):
-        yield
+class _Stopwatch:
+    """Times the stretches between pauses."""
 
+    def __init__(self) -> None:
+        self.began = self.last = time.process_time()
+        self.longest = 0.0
 
-def _timed(steps: Steps[None]) -> tuple[float, float]:
-    began = last = time.process_time()
-    longest = 0.0
-    for _ in steps:
+    def pause(self) -> None:
         now = time.process_time()
-        longest, last = max(longest, now - last), now
-    return last - began, longest
+        self.longest, self.last = max(self.longest, now - self.last), now
+
+    def aside[T](self, call: Callable[[], T], least_bytes: int) -> T:
+        return call()
+
+
+def _timed(read: _Read, data: bytearray) -> tuple[float, float]:
+    PACER.set(watch := _Stopwatch())
+    rewritten = read(data).rewritten(lambda date: (date or 0) < _CUTOFF, python_index.ACCEPT.decode())
+    for _ in in_chunks(rewritten.pieces, limits.STREAM_BUFFER_BYTES // 4):
+        watch.pause()
+    return watch.last - watch.began, watch.longest
 
 
 def main() -> None:
@@ -64,9 +72,7 @@ def main() -> None:
         ("Python HTML, 10,000 files", python_index.read, _python_html(10_000)),
     ]
     for name, read, data in cases:
-        total, longest = map(
-            median, zip(*(_timed(_filtering(read, bytearray(data))) for _ in range(_RUNS)), strict=True)
-        )
+        total, longest = map(median, zip(*(_timed(read, bytearray(data)) for _ in range(_RUNS)), strict=True))
         print(f"{name}: {len(data) / limits.MIB:.0f} MiB, {total * 1000:.0f} ms, longest step {longest * 1000:.0f} ms")
 
 

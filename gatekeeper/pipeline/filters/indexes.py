@@ -1,8 +1,6 @@
 """The response filter that leaves young versions out of a package's index."""
 
-import asyncio
 import re
-import time
 from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
@@ -12,19 +10,19 @@ from gatekeeper.core import limits
 from gatekeeper.core.errors import UpstreamFailed
 from gatekeeper.http.exchange import Body, Response
 from gatekeeper.http.transfer import ResponseFilter
+from gatekeeper.net.stepping import Computation
 from gatekeeper.pipeline.filters.holding import MadeBody
 from gatekeeper.pipeline.filters.scrubbing import OF_BODY_BYTES
 from gatekeeper.pipeline.request import RequestCrossing
 from gatekeeper.policy.model import Request
 from gatekeeper.policy.packages import npm_index, python_index
-from gatekeeper.policy.packages.documents import BadIndex, Index, RewrittenIndex, Steps, in_chunks
+from gatekeeper.policy.packages.documents import BadIndex, Index, RewrittenIndex, in_chunks
 
 # The same index gives another answer as its versions age, so no copy may be confirmed or continued.
 _NOT_SENT = re.compile(rb"accept|accept-encoding|if-.*|range|a-im|available-dictionary", re.IGNORECASE)
 _NOT_PASSED_ON = re.compile(
     rb"etag|last-modified|cache-control|expires|age|accept-ranges|content-range|vary", re.IGNORECASE
 )
-_TURN_SECONDS = 0.002
 
 
 def package_indexes(crossing: RequestCrossing, _: Recorder) -> ResponseFilter | None:
@@ -40,22 +38,13 @@ def for_whole_index(request: Request, ecosystem: str) -> Request:
 
 
 def read_index(data: bytearray, ecosystem: str) -> Awaitable[Index]:
-    read: Callable[[bytearray], Steps[Index]] = python_index.read if ecosystem == "python" else npm_index.read
-    return in_turns(read(data))
+    return work_on_index(lambda: python_index.read(data) if ecosystem == "python" else npm_index.read(data))
 
 
-async def in_turns[T](steps: Steps[T]) -> T:
-    """Do some work on an index, and let the process's other tasks run in between. Raises UpstreamFailed."""
-    began = time.perf_counter()
+async def work_on_index[T](call: Callable[[], T]) -> T:
+    """Do it in steps, between which the process's other tasks run. Raises UpstreamFailed."""
     try:
-        while True:
-            next(steps)
-            if time.perf_counter() - began > _TURN_SECONDS:
-                await asyncio.sleep(0)
-                began = time.perf_counter()
-    except StopIteration as end:
-        result: T = end.value
-        return result
+        return await Computation(call, 0).run()
     except BadIndex as error:
         raise UpstreamFailed(f"the index {error}") from None
 

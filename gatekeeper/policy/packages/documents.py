@@ -1,11 +1,11 @@
 """What reading and rewriting any index share.
 
 An index can have a hundred megabytes. So the parts that are not read stay views of the bytes that arrived, and the
-work is a generator, which yields wherever its caller may let others run.
+work pauses wherever its caller may let others run.
 """
 
 import re
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from itertools import count
 from typing import Any, NamedTuple, Protocol, cast
@@ -14,9 +14,9 @@ import msgspec
 from msgspec import Raw
 
 from gatekeeper.core import limits
+from gatekeeper.core.pacing import pause
 
 type Dates = Mapping[str, float | None]  # when each of an index's keys was published; None if it does not say
-type Steps[T] = Generator[None, None, T]
 type Piece = bytes | Raw
 type Admits = Callable[[float | None], bool]
 
@@ -31,7 +31,7 @@ class BadIndex(Exception):
 
 
 class RewrittenIndex(NamedTuple):
-    """A rewritten index. With no `media_type`, it has the server's."""
+    """An index as it is passed on. With no `media_type`, it has the server's."""
 
     pieces: list[Piece]
     media_type: bytes | None = None
@@ -43,7 +43,7 @@ class Index(Protocol):
     @property
     def dates(self) -> Dates: ...
 
-    def rewritten(self, admits: Admits, accept: str) -> Steps[RewrittenIndex]:
+    def rewritten(self, admits: Admits, accept: str) -> RewrittenIndex:
         """The index with only what is admitted, for a client that sent this Accept header. Raises BadIndex."""
 
 
@@ -80,7 +80,7 @@ def text_of(raw: Raw | None) -> str | None:
     return decoded(raw, str) if raw is not None and memoryview(raw)[0] == ord('"') else None
 
 
-def members_of(data: bytearray) -> Steps[dict[str, Raw]]:
+def members_of(data: bytearray) -> dict[str, Raw]:
     """The members of a whole document. Raises BadIndex.
 
     A description that was cut in the middle of an emoji has half a surrogate pair, which JavaScript and Python read
@@ -96,7 +96,7 @@ def members_of(data: bytearray) -> Steps[dict[str, Raw]]:
             if escape["half"]:
                 data[at - 4 : at] = b"fffd"
         at = max(at, end)
-        yield
+        pause()
     return object_of(data)
 
 
@@ -133,13 +133,13 @@ def json_list(items: Iterable[Raw]) -> list[Piece]:
     return [b"[", *pieces[1:], b"]"]
 
 
-def json_object(members: Mapping[str, Raw | list[Piece]]) -> Steps[list[Piece]]:
+def json_object(members: Mapping[str, Raw | list[Piece]]) -> list[Piece]:
     """An object from values that are JSON already."""
     pieces: list[Piece] = [b"{"]
     for key, value in members.items():
         pieces.append(b"," * (len(pieces) > 1) + msgspec.json.encode(str(key)) + b":")
         pieces += value if isinstance(value, list) else [value]
-        yield
+        pause()
     return [*pieces, b"}"]
 
 

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping
 from msgspec import Raw
 
 from gatekeeper.core import limits
+from gatekeeper.core.pacing import pause
 from gatekeeper.policy.packages.documents import (
     Admits,
     BadIndex,
     Dates,
     Piece,
     RewrittenIndex,
-    Steps,
     json_object,
     json_value,
     members_of,
@@ -40,64 +40,64 @@ class NpmIndex:
         self._times = times
         self.dates = dates
 
-    def rewritten(self, admits: Admits, accept: str) -> Steps[RewrittenIndex]:
+    def rewritten(self, admits: Admits, accept: str) -> RewrittenIndex:
         kept, times = {}, dict(self._times)
         for version, manifest in self._versions.items():
             if admits(self.dates[key_of(version)]):
                 kept[version] = manifest
             else:
                 times.pop(version, None)
-            yield
-        tags = yield from mended_tags((yield from _texts(_mapping(self._members.get("dist-tags")))), kept)
-        changed = {"versions": (yield from json_object(kept)), "time": (yield from json_object(times))}
+            pause()
+        tags = mended_tags(_texts(_mapping(self._members.get("dist-tags"))), kept)
+        changed = {"versions": json_object(kept), "time": json_object(times)}
         changed["dist-tags"] = json_value(tags)
         members: dict[str, Raw | list[Piece]] = {key: changed.get(key, raw) for key, raw in self._members.items()}
-        return RewrittenIndex((yield from json_object(members)))
+        return RewrittenIndex(json_object(members))
 
 
-def read(data: bytearray) -> Steps[NpmIndex]:
+def read(data: bytearray) -> NpmIndex:
     """Raises BadIndex."""
-    members = yield from members_of(data)
-    yield
+    members = members_of(data)
+    pause()
     versions = object_of(members.get("versions", Raw(b"{}")))
-    yield
+    pause()
     times = _mapping(members.get("time"))
     # A mirror may have only the abbreviated document. No version in that is younger than its last change.
     changed = None if times else moment_of(text_of(members.get("modified")))
     dates: dict[str, float | None] = {}
     for version in versions:
         note_date(dates, key_of(version), moment_of(text_of(times.get(version))) or changed)
-        yield
+        pause()
     return NpmIndex(members, versions, times, dates)
 
 
-def tags_in(data: bytearray, *, is_manifest: bool) -> Steps[dict[str, str]]:
+def tags_in(data: bytearray, *, is_manifest: bool) -> dict[str, str]:
     """The tags in a list of them, or the one that the manifest of `latest` shows. Raises BadIndex."""
     if len(data) > limits.SERVICE_REPLY_BYTES:
         raise BadIndex(f"has tags, or a manifest, of more than {limits.SERVICE_REPLY_BYTES} bytes")
-    members = yield from members_of(data)
-    return (yield from _texts({"latest": members.get("version")} if is_manifest else members))
+    members = members_of(data)
+    return _texts({"latest": members.get("version")} if is_manifest else members)
 
 
-def mended_tags(tags: Mapping[str, str], versions: Iterable[str]) -> Steps[dict[str, str]]:
+def mended_tags(tags: Mapping[str, str], versions: Iterable[str]) -> dict[str, str]:
     """Tags that name only these versions. One that named another moves back to the nearest of its kind, or goes."""
     ranks: dict[str, Precedence | None] = {}
     for version in map(str, versions):
         ranks[version] = npm_precedence(version)
-        yield
+        pause()
     mended, passes = {}, 0
     for tag, named in sorted(tags.items(), key=lambda item: item[0] != "latest"):
         if named in ranks:
             mended[tag] = named
         elif passes < _MOST_TAGS_MENDED and (rank := npm_precedence(named)):
             passes += 1
-            if nearest := (yield from _nearest(ranks, rank, is_latest=tag == "latest")):
+            if nearest := _nearest(ranks, rank, is_latest=tag == "latest"):
                 mended[tag] = nearest
-        yield
+        pause()
     return mended
 
 
-def _nearest(ranks: Mapping[str, Precedence | None], named: Precedence, *, is_latest: bool) -> Steps[str | None]:
+def _nearest(ranks: Mapping[str, Precedence | None], named: Precedence, *, is_latest: bool) -> str | None:
     """The highest version below one that is gone.
 
     Any tag but `latest` keeps its major version, and its kind of pre-release. `latest` takes whatever there is, since
@@ -110,7 +110,7 @@ def _nearest(ranks: Mapping[str, Precedence | None], named: Precedence, *, is_la
             if is_latest or (is_lower and is_alike and rank[0][0] == named[0][0]):
                 found = (is_lower, is_alike, rank[1], rank), version
                 best = found if best is None else max(best, found)
-        yield
+        pause()
     return best[1] if best else None
 
 
@@ -123,10 +123,10 @@ def _mapping(raw: Raw | None) -> dict[str, Raw]:
     return object_of(raw) if raw is not None and memoryview(raw)[0] == ord("{") else {}
 
 
-def _texts(members: Mapping[str, Raw | None]) -> Steps[dict[str, str]]:
+def _texts(members: Mapping[str, Raw | None]) -> dict[str, str]:
     texts = {}
     for key, raw in members.items():
         if text := text_of(raw):
             texts[str(key)] = text
-        yield
+        pause()
     return texts

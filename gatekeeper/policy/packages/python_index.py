@@ -13,6 +13,7 @@ from urllib.parse import unquote
 from msgspec import Raw, Struct, field
 
 from gatekeeper.core import limits
+from gatekeeper.core.pacing import pause
 from gatekeeper.policy.packages.documents import (
     Admits,
     BadIndex,
@@ -20,7 +21,6 @@ from gatekeeper.policy.packages.documents import (
     Index,
     Piece,
     RewrittenIndex,
-    Steps,
     check_count,
     decoded,
     json_list,
@@ -62,33 +62,33 @@ class _File(NamedTuple):
     entry: Raw
 
 
-def read(data: bytearray) -> Steps[Index]:
+def read(data: bytearray) -> Index:
     """Raises BadIndex."""
     if not _JSON.match(data):
-        return (yield from _read_html(data))
-    members, dates = (yield from members_of(data)), dict[str, float | None]()
-    yield
+        return _read_html(data)
+    members, dates = members_of(data), dict[str, float | None]()
+    pause()
     if "files" in members:
-        return _SimpleJson(members, (yield from _files(members["files"], dates)), dates, len(data))
+        return _SimpleJson(members, _files(members["files"], dates), dates, len(data))
     if "urls" not in members:
         raise BadIndex("has no list of files")
     releases, count = {}, 0
     for version, listed in object_of(members.get("releases", Raw(b"{}"))).items():
-        releases[version] = yield from _files(listed, dates)
+        releases[version] = _files(listed, dates)
         check_count(count := count + len(releases[version]))
-    return _OlderJson(members, releases, (yield from _files(members["urls"], dates)), dates)
+    return _OlderJson(members, releases, _files(members["urls"], dates), dates)
 
 
-def _files(listed: Raw, dates: dict[str, float | None]) -> Steps[list[_File]]:
+def _files(listed: Raw, dates: dict[str, float | None]) -> list[_File]:
     files, entries = [], _items(listed)
-    yield
+    pause()
     for raw in entries:
         if len(raw) > limits.INDEX_TAG_CHARACTERS:
             raise BadIndex(f"has more than {limits.INDEX_TAG_CHARACTERS} characters for one file")
         entry = decoded(raw, _Entry)
         files.append(_File(_file_in(entry.url), raw))
         note_date(dates, files[-1].name, moment_of(entry.time or entry.upload_time_iso_8601 or entry.upload_time))
-        yield
+        pause()
     return files
 
 
@@ -124,33 +124,33 @@ class _SimpleJson(Struct):
     dates: Dates
     size: int
 
-    def rewritten(self, admits: Admits, accept: str) -> Steps[RewrittenIndex]:
+    def rewritten(self, admits: Admits, accept: str) -> RewrittenIndex:
         kept, dropped = list[_File](), list[_File]()
         for file in self.files:
             (kept if admits(self.dates[file.name]) else dropped).append(file)
-            yield
+            pause()
         if not _WANTS_JSON.search(accept):
             links, room = [], _Allowance(self.size)
             for file in kept:
                 links.append(room.spend(_link(file.name, _attributes(decoded(file.entry, dict[str, Any])))))
-                yield
+                pause()
             return _page(links)
         members: dict[str, Raw | list[Piece]] = {**self.members, "files": json_list(file.entry for file in kept)}
         if dropped and "versions" in members:
-            gone = (yield from _versions_of(dropped)) - (yield from _versions_of(kept))
+            gone = _versions_of(dropped) - _versions_of(kept)
             left = []
             for version in _items(self.members["versions"]):
                 left += [version] * (python_version((text_of(version) or "")[:_LONGEST_VERSION]) not in gone)
-                yield
+                pause()
             members["versions"] = json_list(left)
-        return RewrittenIndex((yield from json_object(members)))
+        return RewrittenIndex(json_object(members))
 
 
-def _versions_of(files: list[_File]) -> Steps[set[str]]:
+def _versions_of(files: list[_File]) -> set[str]:
     versions = set[str]()
     for file in files:
         versions.update(package.version for package in python_packages(file.name, None))
-        yield
+        pause()
     return versions
 
 
@@ -183,7 +183,7 @@ class _OlderJson(Struct):
     urls: list[_File]
     dates: Dates
 
-    def rewritten(self, admits: Admits, accept: str) -> Steps[RewrittenIndex]:
+    def rewritten(self, admits: Admits, accept: str) -> RewrittenIndex:
         def kept(files: list[_File]) -> list[Raw]:
             return [file.entry for file in files if admits(self.dates[file.name])]
 
@@ -191,11 +191,9 @@ class _OlderJson(Struct):
         for version, files in self.releases.items():
             if left := kept(files):
                 releases[version] = json_list(left)
-            yield
-        changed = {"releases": (yield from json_object(releases)), "urls": json_list(kept(self.urls))}
-        return RewrittenIndex(
-            (yield from json_object({key: changed.get(key, raw) for key, raw in self.members.items()}))
-        )
+            pause()
+        changed = {"releases": json_object(releases), "urls": json_list(kept(self.urls))}
+        return RewrittenIndex(json_object({key: changed.get(key, raw) for key, raw in self.members.items()}))
 
 
 class _Html(HTMLParser):
@@ -219,15 +217,15 @@ class _Html(HTMLParser):
             self._links.append((name, self._room.spend(_link(name or url, list(named.items())))))
         check_count(len(self._head) + len(self._links))
 
-    def rewritten(self, admits: Admits, accept: str) -> Steps[RewrittenIndex]:
+    def rewritten(self, admits: Admits, accept: str) -> RewrittenIndex:
         links = []
         for name, link in self._links:
             links += [link] * (name not in self.dates or admits(self.dates[name]))
-            yield
+            pause()
         return _page(links, b"".join(self._head))
 
 
-def _read_html(data: bytearray) -> Steps[Index]:
+def _read_html(data: bytearray) -> Index:
     page, decoder = _Html(len(data)), codecs.getincrementaldecoder("utf-8")("replace")
     for at in range(0, len(data), _FED_BYTES):
         try:
@@ -236,7 +234,7 @@ def _read_html(data: bytearray) -> Steps[Index]:
             raise BadIndex("is HTML that cannot be read") from None
         if len(page.rawdata) > limits.INDEX_TAG_CHARACTERS:  # it is read again with each piece
             raise BadIndex(f"has a tag of more than {limits.INDEX_TAG_CHARACTERS} characters")
-        yield
+        pause()
     return page
 
 

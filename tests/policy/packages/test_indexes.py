@@ -14,17 +14,9 @@ OLD, YOUNG = "2020-01-01T00:00:00.000Z", "2026-01-01T00:00:00Z"
 JSON = "application/vnd.pypi.simple.v1+json"
 
 
-def finished(steps):
-    try:
-        while True:
-            next(steps)
-    except StopIteration as end:
-        return end.value
-
-
 def filtered(module, page, accept=JSON):
-    index = finished(module.read(bytearray(page if isinstance(page, bytes) else json.dumps(page).encode())))
-    document = finished(index.rewritten(lambda date: date is not None and date < moment_of(YOUNG), accept))
+    index = module.read(bytearray(page if isinstance(page, bytes) else json.dumps(page).encode()))
+    document = index.rewritten(lambda date: date is not None and date < moment_of(YOUNG), accept)
     text = b"".join(in_chunks(document.pieces, 7))
     return text.decode() if document.media_type else json.loads(text)
 
@@ -100,7 +92,7 @@ def test_a_tag_moves_back_to_the_nearest_version_of_its_kind(old, named, latest,
 @pytest.mark.parametrize(("modified", "date"), [(OLD, moment_of(OLD)), (None, None)])
 def test_an_abbreviated_document_is_as_old_as_its_last_change(modified, date):
     page = json.dumps({"modified": modified, "versions": {"1.0.0": {}}}).encode()
-    assert finished(npm_index.read(bytearray(page))).dates == {"1.0.0": date}
+    assert npm_index.read(bytearray(page)).dates == {"1.0.0": date}
 
 
 @given(st.lists(st.sampled_from(["\\", "ud83d", "\ud83d", "\ude00", "\U0001f600", "a"])), st.integers(16300, 16390))

@@ -15,7 +15,7 @@ from gatekeeper.http.exchange import NO_BODY, Body, Origin, Response
 from gatekeeper.http.transfer import HeldBody
 from gatekeeper.pipeline.crossing import Crossing
 from gatekeeper.pipeline.filters.holding import Holder, Room
-from gatekeeper.pipeline.filters.indexes import for_whole_index, in_turns, read_index, response_with
+from gatekeeper.pipeline.filters.indexes import for_whole_index, read_index, response_with, work_on_index
 from gatekeeper.pipeline.request import RequestCrossing
 from gatekeeper.pipeline.run import Pipeline
 from gatekeeper.policy.host_rules import HostRules
@@ -173,19 +173,19 @@ class PackageCheck:
             self._dates.note(listing.place, age.package.name, index.dates)
         if objection := age.objection_to_all(index.dates):
             raise Refused(objection)
-        return response_with(response, await in_turns(index.rewritten(age.admits, accept)))
+        return response_with(response, await work_on_index(lambda: index.rewritten(age.admits, accept)))
 
     async def _tags(
         self, crossing: RequestCrossing, listing: _Listing, accept: str, response: Response, data: bytearray
     ) -> tuple[Response, Body]:
         """npm's tags, or the manifest of its `latest`. Neither has dates, so the package's document gives them."""
         age, package = listing.age, listing.age.package
-        tags = await in_turns(npm_index.tags_in(data, is_manifest=package.kind == "latest"))
+        tags = await work_on_index(lambda: npm_index.tags_in(data, is_manifest=package.kind == "latest"))
         latest = npm_index.key_of(str(tags.get("latest") or next(iter(tags.values()), "")))
         dates = await self._dates.listing(crossing, age._replace(package=package._replace(key=latest)))
         if objection := age.objection_to_all(dates):
             raise Refused(objection)
-        mended = await in_turns(npm_index.mended_tags(tags, _admitted(age, dates)))
+        mended = await work_on_index(lambda: npm_index.mended_tags(tags, _admitted(age, dates)))
         if package.kind == "tags":
             return response_with(response, RewrittenIndex(json_value(mended)))
         if age.admits(dates[latest]):
