@@ -156,6 +156,12 @@ class Upload(Struct):
         return has_room
 
 
+def next_piece(data: memoryview) -> tuple[bytes, memoryview]:
+    """As much of a large buffer as leaves in one turn, and the rest."""
+    piece, rest = data[: limits.STREAM_BUFFER_BYTES], data[limits.STREAM_BUFFER_BYTES :]
+    return bytes(piece), rest or memoryview(b"")  # an empty view would keep the buffer in memory
+
+
 class _InPieces:
     """A large body that was kept. It leaves a piece at a time, so that others get a turn between them."""
 
@@ -165,9 +171,9 @@ class _InPieces:
         self._on_end = on_end
 
     def take(self) -> bytes:
-        data, self._rest = bytes(self._rest[: limits.STREAM_BUFFER_BYTES]), self._rest[limits.STREAM_BUFFER_BYTES :]
+        data, self._rest = next_piece(self._rest)
         if not (self._rest or self.done):
-            self.done, self._rest = True, memoryview(b"")
+            self.done = True
             self._on_end()
         return data
 

@@ -20,6 +20,7 @@ from gatekeeper.pipeline.crossing import INTERNAL_ERROR, Crossing, is_expected
 from gatekeeper.pipeline.messages import MessageCrossing
 from gatekeeper.pipeline.refusing import status_of
 from gatekeeper.pipeline.request import RequestCrossing
+from gatekeeper.pipeline.upload import next_piece
 from gatekeeper.policy.content import Content
 from gatekeeper.policy.inspectors import without_encoding
 from gatekeeper.policy.model import Refused, refusal
@@ -54,8 +55,7 @@ class JudgedMessages(BodyFilter):
         self._as_post = replace(plain, method="POST", headers=headers, upgrade=None)
 
     def take(self) -> bytes:
-        data, rest = bytes(self._ready[: limits.STREAM_BUFFER_BYTES]), self._ready[limits.STREAM_BUFFER_BYTES :]
-        self._ready = rest or memoryview(b"")  # an empty view would keep the message in memory
+        data, self._ready = next_piece(self._ready)
         return data
 
     async def wait(self) -> None:

@@ -5,9 +5,9 @@ if the server splits it between frames.
 """
 
 from gatekeeper.core.errors import UpstreamFailed
+from gatekeeper.core.websocket import CONTROL, FINAL, MASKED, RESERVED, frame_sizes
 from gatekeeper.credentials.scrubbing.scrubber import Scrubber
 
-_FINAL, _RESERVED, _CONTROL, _MASKED = 0x80, 0x70, 0x08, 0x80
 _FRAMES_AT_ONCE = 1024
 
 
@@ -28,11 +28,11 @@ class FrameScrubber:
         self.backlog = False
         for _ in range(_FRAMES_AT_ONCE):
             if self._remaining is None:
-                header = _header(view)
-                if header is None:
+                _check_header(view)
+                if (sizes := frame_sizes(view)) is None:
                     break
-                size, length = header
-                if view[0] & _CONTROL:
+                size, length = sizes
+                if view[0] & CONTROL:
                     if len(view) < size + length:
                         break
                     written.append(self._fragment(gathered, ends_message=False))
@@ -40,7 +40,7 @@ class FrameScrubber:
                     view = view[size + length :]
                     continue
                 self._opcode = view[0] & 0x0F or self._opcode
-                self._final, self._remaining, view = bool(view[0] & _FINAL), length, view[size:]
+                self._final, self._remaining, view = bool(view[0] & FINAL), length, view[size:]
             payload, view = view[: self._remaining], view[self._remaining :]
             self._remaining -= len(payload)
             gathered += payload
@@ -60,20 +60,12 @@ class FrameScrubber:
         if not (payload or ends_message):
             return b""
         opcode, self._opcode = self._opcode, 0
-        return _frame(opcode | (_FINAL if ends_message else 0), payload)
+        return _frame(opcode | (FINAL if ends_message else 0), payload)
 
 
-def _header(data: memoryview) -> tuple[int, int] | None:
-    """The header's size and the payload's length; None if the header is not all there."""
-    if len(data) < 2:
-        return None
-    length = data[1] & 0x7F
-    if data[0] & _RESERVED or data[1] & _MASKED or (data[0] & _CONTROL and length > 125):
+def _check_header(data: memoryview) -> None:
+    if len(data) >= 2 and (data[0] & RESERVED or data[1] & MASKED or (data[0] & CONTROL and data[1] > 125)):
         raise UpstreamFailed("the server sent a WebSocket frame that cannot be checked for the credential")
-    size = {126: 4, 127: 10}.get(length, 2)
-    if len(data) < size:
-        return None
-    return size, length if size == 2 else int.from_bytes(data[2:size])
 
 
 def _frame(first_byte: int, payload: bytes) -> bytes:

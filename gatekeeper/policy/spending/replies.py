@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 import brotli
 
 from gatekeeper.core import limits
+from gatekeeper.core.websocket import CONTROL, FINAL, frame_sizes
 from gatekeeper.policy.spending.usage import ReplyDocument, Report, document_in, report_of
 from gatekeeper.policy.unpacking import UNPACKING_ERRORS, zstd_reader
 
@@ -25,7 +26,6 @@ _JSON = {b"{": b"{", b"[": b"[{"}  # by its first byte, what opens a document
 _IN_RESPONSE = b'{"response":{'
 _CANDIDATES = 4  # keys that are tried, from the end of a long document
 EARLY_EVENTS = 4  # a call that fails within so many has made no output
-_FINAL, _CONTROL = 0x80, 0x08
 
 
 class _Tail:
@@ -144,18 +144,17 @@ class FrameReader:
         view, self._header = memoryview(self._header + data if self._header else data), b""
         while view:
             if not self._remaining:
-                length = view[1] & 0x7F if len(view) > 1 else 0
-                if len(view) < (size := {126: 4, 127: 10}.get(length, 2)):
+                if (sizes := frame_sizes(view)) is None:
                     self._header = bytes(view)
                     return
-                self._first_byte = view[0]
-                self._remaining, view = length if size == 2 else int.from_bytes(view[2:size]), view[size:]
+                size, self._remaining = sizes
+                self._first_byte, view = view[0], view[size:]
             payload, view = view[: self._remaining], view[self._remaining :]
             self._remaining -= len(payload)
-            if self._first_byte & _CONTROL:
+            if self._first_byte & CONTROL:
                 continue
             self._message.add(payload)
-            if self._first_byte & _FINAL and not self._remaining:
+            if self._first_byte & FINAL and not self._remaining:
                 message, self._message = self._message, _Tail()
                 self.events += 1
                 if _OF_A_CALL.search(message.data) and (document := message.document(_IN_RESPONSE)):

@@ -1,6 +1,7 @@
 """Which model API a request is for, by the end of its path. So a gateway's host and prefix do not matter."""
 
 import re
+from functools import lru_cache
 from typing import Literal, NamedTuple
 from urllib.parse import unquote_plus
 
@@ -53,8 +54,13 @@ _HARMLESS_PARAMETER = re.compile(
 
 def route_of(request: Request) -> Route | None:
     """The API that a server could take the path for, if there is one. Raises Unreadable."""
+    return _route_of_any_reading(request.path)
+
+
+@lru_cache(maxsize=8)  # the rules, the budgets and the meter each ask about one call
+def _route_of_any_reading(path: str) -> Route | None:
     try:
-        found = {route for path in readings(request.path) if (route := _route(path))}
+        found = {route for reading in readings(path) if (route := _route(reading))}
     except AmbiguousPath as error:
         raise Unreadable(str(error)) from None
     if len(found) > 1:
