@@ -46,6 +46,8 @@ class AbandonedCrossings:
         try:
             if crossing.ruling is None:
                 verdict = await self._judge(crossing)
+            elif isinstance(crossing, RequestCrossing):
+                await self._check_form_again(crossing)
         except Refused as refused:
             return refused.verdict
         try:
@@ -91,6 +93,12 @@ class AbandonedCrossings:
                 await self._read_body(crossing, BodyNeeded(whole=True), form_overrides.SMALL_FORM_BYTES)
             await crossing.check_kept_form(verdict)
         return verdict
+
+    async def _check_form_again(self, crossing: RequestCrossing) -> None:
+        """The check of a form comes after the ruling, and so may have been cut short. Raises Refused."""
+        if crossing.may_override_method and crossing.upload.kept and not crossing.is_form_checked():
+            with suppress(Overdue):
+                await crossing.check_kept_form(crossing.verdict)
 
     async def _read_body(self, crossing: RequestCrossing, needed: BodyNeeded, limit: int | None = None) -> bool:
         """Read what was sent of a body. Gives False if the rest will never come."""

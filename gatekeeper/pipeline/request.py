@@ -154,6 +154,10 @@ class RequestCrossing(Crossing, kw_only=True):
         await self.in_steps(lambda: form_overrides.check_kept(rules, content, verdict, bytes(self.upload.kept)))
         self._form_checked_by = rules if self.upload.is_whole else None
 
+    def is_form_checked(self) -> bool:
+        """Whether its whole form has passed the rules that hold now. An approval may have replaced that body."""
+        return self._form_checked_by is self.current_rules() and self.approval is None
+
     async def in_steps[T](self, call: Callable[[], T]) -> T:
         """Do something with its body that may take long."""
         return await self.pool.quotas.computations.run(call, self.input_size, is_further=self.ruling is not None)
@@ -180,9 +184,12 @@ class RequestCrossing(Crossing, kw_only=True):
         switched = self._after_upgrade if self.request.upgrade is not None else None
         on_heard, head_bytes = replay.forget if replay else None, size_of_head(self.outgoing)
         transfer = Transfer(self.exchange, call, self, pass_trailers, self.filters, on_heard, switched, head_bytes)
+        body = replay or sending.body
+        if form_overrides.may_override(rules, self.outgoing):
+            body = WatchedForm(body, self.outgoing, self._check_override, self.is_form_checked)
         try:
             idle_timeout = rules.idle_timeout(self.verdict)
-            await transfer.run(sending.route.request, replay or sending.body, idle_timeout, self.upload.uninvited)
+            await transfer.run(sending.route.request, body, idle_timeout, self.upload.uninvited)
         except asyncio.CancelledError:
             if not transfer.is_answered:
                 self.error = self.error or ABANDONED
@@ -239,9 +246,6 @@ class RequestCrossing(Crossing, kw_only=True):
         """Settle what is sent, and on which connections. The request is that of `secrets`, if there are any."""
         request, verdict, exchange = self.outgoing, self.verdict, self.exchange
         body, rules, was_asked = self.upload.body(), self.current_rules(), self.approval is not None
-        is_checked = self._form_checked_by is rules and not was_asked  # an approval may have replaced the body
-        if form_overrides.may_override(rules, request) and not (is_checked or form_overrides.is_small_form(request)):
-            body = WatchedForm(body, request, self._check_override)
         if self.pay is not None and not body.sized:
             body = MeteredBody(body, self.pay)
         request = self.secrets.request if self.secrets else request

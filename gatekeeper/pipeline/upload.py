@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 from collections.abc import Awaitable, Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -198,19 +198,30 @@ class _Resumed(BodyFilter):
 
 
 class WatchedForm(BodyFilter):
-    """A form that has `check` judge each method override before the piece that completes it is taken."""
+    """A form that has `check` judge each method override before the piece that completes it is taken.
 
-    def __init__(self, source: Body, request: Request, check: Callable[[str], None]) -> None:
+    It is not searched if it `is_checked` already when its first piece is taken.
+    """
+
+    def __init__(
+        self, source: Body, request: Request, check: Callable[[str], None], is_checked: Callable[[], bool]
+    ) -> None:
         super().__init__(source)
-        self._overrides = FormOverrides(request)
+        self._request = request
         self._left = stated_length(request)  # over HTTP/2, the end of the stream may come after the last byte
         self._check = check
+        self._is_checked = is_checked
+
+    @cached_property
+    def _overrides(self) -> FormOverrides | None:
+        return None if self._is_checked() else FormOverrides(self._request)
 
     def take(self) -> bytes:
         data = super().take()
         self._left -= len(data)
-        for method in self._overrides.feed(data, is_last=self.done or (bool(data) and self._left == 0)):
-            self._check(method)
+        if (overrides := self._overrides) is not None:
+            for method in overrides.feed(data, is_last=self.done or (bool(data) and self._left == 0)):
+                self._check(method)
         return data
 
 

@@ -11,6 +11,7 @@ import uvloop
 
 from gatekeeper.audit.recorder import Recorder
 from gatekeeper.core.errors import ClientFailed, UpstreamFailed
+from gatekeeper.core.pacing import pause
 from gatekeeper.http.exchange import Origin
 from gatekeeper.http.http1.server import Http1Server
 from gatekeeper.http.http2.server import Http2Server
@@ -20,6 +21,7 @@ from gatekeeper.linux.files import Descriptor
 from gatekeeper.net.batching import BUSY_WAKES, current_batcher
 from gatekeeper.net.stream import Stream
 from gatekeeper.pipeline.run import Pipeline
+from gatekeeper.policy import form_overrides
 from tests.audit.test_writer import Chain
 from tests.lab.http2 import Http2Client
 from tests.net.sockets import arrived, pair, receive, turns
@@ -233,3 +235,60 @@ async def test_a_busy_sandbox_cannot_put_off_the_end_of_its_tunnel(tmp_path, mon
         monkeypatch.setattr(time, "time", lambda: 4e10)
         await asyncio.wait([scene.serving])
         assert (scene.serving.cancelled(), scene.pipeline.quotas.cpu.is_spent) == (True, True)
+
+
+def form(method):
+    body = b"_method=" + method
+    head = b"POST / HTTP/1.1\r\nHost: a.test\r\nContent-Type: application/x-www-form-urlencoded\r\n"
+    return head + b"Content-Length: %d\r\n\r\n%b" % (len(body), body)
+
+
+@pytest.fixture
+def at_the_form(monkeypatch):
+    """Calls what is added to it after the first step of a form's check. Each pause ends a step."""
+    monkeypatch.setattr("gatekeeper.core.limits.CPU_STEP_SECONDS", 0)
+    check, calls = form_overrides.check_kept, []
+
+    def interrupted(*arguments):
+        while calls:
+            asyncio.get_running_loop().call_soon(calls.pop())
+        pause()
+        check(*arguments)
+
+    monkeypatch.setattr(form_overrides, "check_kept", interrupted)
+    return calls
+
+
+@pytest.mark.parametrize(("method", "is_sent"), [(b"DELETE", False), (b"PUT", True)])
+@pytest.mark.parametrize("moment", ["check", "dial", "dial, with no rule on methods"])
+async def test_a_form_leaves_only_by_the_rules_that_a_reload_brings(tmp_path, at_the_form, moment, method, is_sent):
+    def reload():
+        scene.pipeline.policy.revise(policy_of(*FORBIDDING).compiled, is_cut=False)
+        scene.pipeline.active.review()
+
+    async def dial(*arguments, **options):
+        reload()
+        return await real_dial(*arguments, **options)
+
+    async with connected(tmp_path, PLAIN if "no rule" in moment else f"{PLAIN}, methods: [POST, PUT, DELETE]") as scene:
+        real_dial = scene.pipeline.dialer.dial
+        if moment == "check":
+            at_the_form.append(reload)
+        else:
+            scene.pipeline.dialer.dial = dial
+        scene.client.send(form(method))
+        await turns(300)
+        assert b"".join(map(arrived, scene.servers)) == form(method) * is_sent
+        assert arrived(scene.client).startswith(b"HTTP/1.1 403") != is_sent
+    assert ("deny" in decisions(scene.files)) != is_sent
+
+
+@pytest.mark.parametrize(("method", "severity"), [(b"DELETE", "critical"), (b"PUT", None)])
+async def test_a_form_that_is_given_up_during_its_check_keeps_its_severity(tmp_path, at_the_form, method, severity):
+    async with connected(tmp_path, PLAIN) as scene:
+        scene.pipeline.policy.revise(policy_of(*FORBIDDING).compiled, is_cut=False)
+        at_the_form.append(scene.serving.cancel)
+        scene.client.send(form(method))
+        await asyncio.wait([scene.serving])
+    [verdict] = [record for record in scene.files.read()[0] if "rule" in record]
+    assert (verdict.get("severity"), scene.servers) == (severity, [])
