@@ -95,14 +95,16 @@ class RecordFile:
         self._counted = 0, 0  # an offset, and the line breaks before it
 
     @staticmethod
-    def open(path: Path) -> "RecordFile":
-        """Opens a file, also if it has been compressed since it was listed."""
+    def open(path: "Path | RecordFile") -> "RecordFile":
+        """Opens a file unless it is open, also if it has been compressed or unpacked since it was listed."""
+        if isinstance(path, RecordFile):
+            return path
         try:
             return RecordFile(Descriptor(os.open(path, os.O_RDONLY)), path)
         except FileNotFoundError:
-            if not (packed := path.with_name(path.name + COMPRESSED)).exists():
+            if not (other := other_form(path)).exists():
                 raise
-        return RecordFile(Descriptor(os.open(packed, os.O_RDONLY)), packed)
+        return RecordFile(Descriptor(os.open(other, os.O_RDONLY)), other)
 
     @property
     def descriptor(self) -> Descriptor:
@@ -171,6 +173,11 @@ class RecordFile:
 
     def _damaged(self, cause: str) -> DamagedArchive:
         return DamagedArchive(f"{self.path}: {cause}. Restore it, or unpack it in its place with `zstd -d --rm`.")
+
+
+def other_form(path: Path) -> Path:
+    """The compressed file's name for the plain one's, and the reverse."""
+    return path.with_name(path.stem if path.suffix == COMPRESSED else path.name + COMPRESSED)
 
 
 def packed(text: bytes) -> bytes:

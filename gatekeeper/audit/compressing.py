@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from gatekeeper.audit import archive
-from gatekeeper.audit.archive import Index, RecordFile
+from gatekeeper.audit.archive import DamagedArchive, Index, RecordFile
 from gatekeeper.config.state_dir import COMPRESSED, StateDir
 from gatekeeper.core import limits
 from gatekeeper.core.errors import GatekeeperError
@@ -22,6 +22,7 @@ SETTLE_SECONDS = 60  # after a file's last record, in which a program that ships
 _POLL_SECONDS = 5
 _PATIENCE_SECONDS = 300
 _SYNCED_BLOCKS = 16  # so that no one sync is long
+_COMPARED_LINES = 2000  # in one step
 _SPARED_BYTES = 16 * limits.MIB  # of the disk, since the next record matters more
 
 
@@ -49,17 +50,36 @@ def steps(state: StateDir, before: float) -> Generator[None]:
             fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return
-        draft = state.archive / ".compressing"
+        draft, conflicts = state.archive / ".compressing", []
         try:
             for path in paths:
                 with suppress(FileNotFoundError):  # it has been pruned
                     if (status := path.stat()).st_size and status.st_mtime <= before:
-                        if not (yield from _write(path, draft)):
-                            return
-                        _replace(path, draft, status, folder)
+                        if not (yield from _has_all_of(path, other := archive.other_form(path))):
+                            conflicts.append(f"{other} has records that {path.name} lacks. Delete the wrong one.")
+                        elif (yield from _write(path, draft)):
+                            _replace(path, draft, status, folder)
+                        else:
+                            break
         finally:
             draft.unlink(missing_ok=True)
             fcntl.flock(folder, fcntl.LOCK_UN)  # a forked child may have a copy of the descriptor
+    if conflicts:
+        raise GatekeeperError(conflicts[0])
+
+
+def _has_all_of(path: Path, compressed: Path) -> Generator[None, None, bool]:
+    """Whether a plain file has all that can be read of its compressed form, if there is one, which it is to replace.
+
+    It has after a kill. One that another program unpacked or restored may be incomplete, or edited.
+    """
+    with suppress(FileNotFoundError, DamagedArchive), path.open("rb") as file, compressed.open("rb") as other:
+        for number, line in enumerate(archive.plain(compressed, other), start=1):
+            if file.read(len(line)) != line:
+                return False
+            if number % _COMPARED_LINES == 0:
+                yield
+    return True
 
 
 def _write(path: Path, draft: Path) -> Generator[None, None, bool]:
@@ -87,7 +107,7 @@ def _replace(path: Path, draft: Path, status: os.stat_result, folder: Descriptor
     if path.stat().st_mtime_ns != status.st_mtime_ns:
         return
     os.utime(draft, ns=(status.st_atime_ns, status.st_mtime_ns))  # `records.keep` counts from this
-    draft.replace(compressed := path.with_name(path.name + COMPRESSED))
+    draft.replace(compressed := archive.other_form(path))
     os.fsync(folder.fileno())
     try:
         path.unlink()

@@ -96,10 +96,10 @@ def lines_of(state: StateDir, sandbox: str, *, follow: bool) -> Iterator[bytes]:
 def last_started(state: StateDir) -> str | None:
     """The sandbox of the last `start` record. Raises OSError."""
     file, paths = open_all(state, state.audit)
-    for each in (file, *reversed(paths)):
+    files: list[Path | RecordFile] = [*paths, *filter(None, [file])]
+    for each in reversed(files):
         with suppress(FileNotFoundError):
-            opened = RecordFile.open(each) if isinstance(each, Path) else each
-            for text in _backwards(opened) if opened else ():
+            for text in _backwards(RecordFile.open(each)):
                 for start, end in reversed(archive.lines_with(text, [b'"start"'])):
                     for record in _salvaged(text[start:end], lambda: None):
                         if record.get("kind") == "start" and record.get("sandbox"):
@@ -191,19 +191,22 @@ def _pieces(state: StateDir, current: Path, wanted: Wanted, *, follow: bool) -> 
 
 def _growing(file: RecordFile, since: str) -> Generator[_Piece, None, int]:
     """The lines of a file as they are written, until it no longer has its name. Gives how far it came."""
-    offset, is_late = 0, _from_time(since).search if since else None
+    offset, known_by, is_late = 0, b"", _from_time(since).search if since else None
     while True:
         is_current = is_named(file.descriptor.fileno(), file.path)
-        for start, text in file.blocks(offset):
-            if not text.endswith(b"\n") and len(text) < archive.BLOCK_BYTES:
-                break
+        before, known_by = known_by, file.read(_KNOWN_BY_BYTES, 0)
+        if not known_by.startswith(before):  # another program has emptied it
+            offset = 0
+        start, text = next(file.blocks(offset), (offset, b""))
+        if text.endswith(b"\n") or len(text) == archive.BLOCK_BYTES:
             offset = start + len(text)
             if is_late is None or is_late(text):
                 is_late = None
                 yield _Piece(file, start, text)
-        if not is_current:
+        elif is_current:
+            time.sleep(_POLL_SECONDS)
+        else:
             return offset
-        time.sleep(_POLL_SECONDS)
 
 
 def _narrowed(file: RecordFile, offset: int, wanted: Wanted) -> Iterator[_Piece]:

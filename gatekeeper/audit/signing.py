@@ -184,17 +184,13 @@ class Checkpoints:
         earlier = [path for path in archives if last_seq_of(path) < place.link.seq]
         files: list[Path | RecordFile] = [*archives[len(earlier) :], *filter(None, [current])]
         for number, file in enumerate(files if place.mark else ()):
-            if _opened(file).read(len(place.mark), place.offset - len(place.mark)) == place.mark:
+            if RecordFile.open(file).read(len(place.mark), place.offset - len(place.mark)) == place.mark:
                 return files[number:], place
         # Its file was pruned, or lost its end in a power cut.
         for before in (earlier and last_link(earlier[-1])[0], place.link, cursor.seen):
             if before and files and _first_seq(files[0]) == before.seq + 1:
                 return files, _Place(before)
         return files, _Place()
-
-
-def _opened(file: Path | RecordFile) -> RecordFile:
-    return RecordFile.open(file) if isinstance(file, Path) else file
 
 
 def _first_seq(file: Path | RecordFile) -> int | None:
@@ -204,7 +200,7 @@ def _first_seq(file: Path | RecordFile) -> int | None:
 def _lines(files: list[Path | RecordFile], start: int) -> Iterator[tuple[bytes, int]]:
     """Each line with the offset of its end in its file, but for one that is still being written."""
     for file in files:
-        for offset, text in _opened(file).blocks(start):
+        for offset, text in RecordFile.open(file).blocks(start):
             if not text.endswith(b"\n") and len(text) < BLOCK_BYTES:
                 break
             for line in io.BytesIO(text):

@@ -188,3 +188,44 @@ def test_skipping_gives_what_reading_everything_does_even_if_the_clock_was_set_b
         for part in (reader.Wanted(wanted.since, wanted.sandboxes), reader.Wanted())
     ]
     assert found[0] == found[1]
+
+
+@pytest.mark.parametrize("is_cut_short", [True, False])
+def test_a_bad_plain_copy_never_replaces_the_compressed_file(host, is_cut_short):
+    before, first = host.copy(), compress(host)[0]
+    packed, text = first.read_bytes(), zstd.decompress(first.read_bytes())
+    first.with_suffix("").write_bytes(text[:4096] if is_cut_short else text.replace(b"b.test", b"c.test"))
+    host.rotate()
+    with pytest.raises(GatekeeperError, match=f"{first.name} has records that {first.stem} lacks"):
+        compress(host)
+    assert first.read_bytes() == packed
+    first.with_suffix("").unlink()
+    assert ([path.suffix for path in host.state.archives_of(host.state.audit)], host.copy()) == ([".zst"] * 4, before)
+
+
+def test_a_restored_plain_copy_replaces_a_damaged_compressed_file(host):
+    first = compress(host)[0]
+    packed = first.read_bytes()
+    first.with_suffix("").write_bytes(zstd.decompress(packed))
+    first.write_bytes(packed[: len(packed) // 2])
+    assert (compress(host)[0], first.read_bytes()) == (first, packed)
+
+
+def test_a_reader_misses_no_file_that_is_unpacked_before_its_turn(host):
+    second, records = compress(host)[1], reader.read_all(host.state, host.state.audit, pytest.fail)
+    next(records)
+    second.with_suffix("").write_bytes(zstd.decompress(second.read_bytes()))
+    second.unlink()
+    assert [record["seq"] for record in records] == list(range(2, 72))
+
+
+def test_a_follower_misses_nothing_that_is_written_to_an_emptied_file(host):
+    follower = reader.batches(host.state, host.state.audit, pytest.fail, reader.Wanted(), follow=True)
+    numbers = (record["seq"] for batch in follower for record in batch)
+    assert list(itertools.islice(numbers, 71))[-1] == 71
+    host.rotate()
+    host.cross(1)
+    assert list(itertools.islice(numbers, 2)) == [72, 73]
+    host.state.audit.write_bytes(b"")
+    host.cross(2)
+    assert list(itertools.islice(numbers, 2)) == [74, 75]
