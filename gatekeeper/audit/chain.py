@@ -92,19 +92,24 @@ class Authenticator:
     def follow(self, last: Link, lines: list[bytes]) -> Link:
         """The link of the last of the leading lines that follow `last` in turn. It is the same check, made quickly.
 
-        The lines lack their line breaks, and have no `mishaps`.
+        The lines lack their line breaks. The link that it gives has no `mishaps`.
         """
         seq, previous, states, signed = last.seq, last.mac, self._states, 1 - _MAC_FIELD
+        start = b"\n"  # how the last line began, up to the end of its writer's name
         for line in lines:
-            if (known := states.get(start := line[: line.find(b"-") + 1])) is None:
-                if (match := _WRITER.fullmatch(start)) is None:
+            if not line.startswith(start):
+                if (known := states.get(start := line[: line.find(b"-") + 1])) is None:
+                    if (match := _WRITER.fullmatch(start)) is None:
+                        break
+                    key = writer_key(self._key, match[1].decode())
+                    known = states[start] = Signer(key).keyed.copy, int(match[2], 16)
+                new_state, before_first = known
+                if seq < before_first:
                     break
-                key = writer_key(self._key, match[1].decode())
-                known = states[start] = Signer(key).keyed.copy, int(match[2], 16)
-            state = known[0]()
+            state = new_state()
             state.update(previous + line[:signed])
             mac = hexlify(state.digest())
-            if seq < known[1] or not line.endswith(b',"seq":%d,"mac":"%b"}' % (seq + 1, mac)):
+            if not line.endswith(b',"seq":%d,"mac":"%b"}' % (seq + 1, mac)):
                 break
             seq, previous = seq + 1, mac
         return Link(seq, previous) if seq != last.seq else last

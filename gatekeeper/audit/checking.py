@@ -13,11 +13,12 @@ import msgspec
 
 from gatekeeper.audit import archive, chain, head
 from gatekeeper.audit.archive import DamagedArchive, Index, RecordFile
+from gatekeeper.audit.reader import RECORD_START
 from gatekeeper.config.state_dir import StateDir
 
 _ATTEMPTS = 10
-# A line with one of these needs more than its number and its MAC checked.
-_NOTABLE = (b'"severity":', b'"mishaps":', b'"kind":"gap"')
+# A line with one of these needs more than its number and its MAC checked. So does the line after any mishap.
+_NOTABLE = (b'"severity":', b'"kind":"gap"')
 _PRUNE = b'"kind":"prune"'
 
 
@@ -168,7 +169,7 @@ class _Walk:
             raise Broken(place, kind, f"the violation at {missing.path.name}:{missing.number} belongs here")
         if missing is not None and self._copy is not None:  # it may have been copied in part
             text = self._copy.text
-            if (start := text.find(b'{"format":1,', 1)) != -1 and missing.text.startswith(text[:start]):
+            if (start := text.find(RECORD_START, 1)) != -1 and missing.text.startswith(text[:start]):
                 self._copy = self._copy._replace(text=text[start:])
             elif missing.text.startswith(text):
                 self._next_copy()
@@ -240,7 +241,7 @@ def _blocks(files: _Files) -> Iterator[Line]:
     for each, size in files:
         path, number, made = each if isinstance(each, Path) else each.path, 1, Index()
         try:
-            file = RecordFile.open(each) if isinstance(each, Path) else each
+            file = RecordFile.open(each)
             for _, text in file.blocks(0, size):
                 yield Line(file.path, number, text)
                 number += text.count(b"\n")

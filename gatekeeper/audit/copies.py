@@ -61,10 +61,6 @@ def read_copy(path: Path, file: io.BufferedReader) -> Iterator[Copied]:
             raise Broken(place, "altered", _NOT_A_RECORD) from None
 
 
-def _parsed(text: str) -> Any:
-    return _DECODER.decode(text)
-
-
 def _once_each(fields: list[tuple[str, Any]]) -> dict[str, Any]:
     """Refuses a repeated field, of which a reader might see the value that is not checked."""
     found = dict(fields)
@@ -80,7 +76,7 @@ def _finite(text: str) -> float:
     return number
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_once_each, parse_float=_finite, parse_constant=_finite)
+_parsed = json.JSONDecoder(object_pairs_hook=_once_each, parse_float=_finite, parse_constant=_finite).decode
 
 
 def _is_torn(text: str, *, has_line_break: bool) -> bool:
