@@ -9,8 +9,10 @@ import pytest
 
 from gatekeeper.approvals.store import database as module
 from gatekeeper.approvals.store.database import Database
+from gatekeeper.config.state_dir import StateDir
 from gatekeeper.core import tasks
 from gatekeeper.core.errors import GatekeeperError
+from gatekeeper.daemon.supervisor.storage import restore_database
 
 
 @pytest.fixture
@@ -65,3 +67,35 @@ async def test_another_file_in_its_place_fails_until_it_is_gone(opened, tmp_path
     (tmp_path / "state.sqlite").unlink()
     await note(opened[0], "b")
     assert (noted(tmp_path), "not a database" in str(tasks.health.problems())) == ("b", False)
+
+
+@pytest.mark.parametrize("remedy", ["deleted", "repaired"])
+async def test_a_damaged_page_counts_against_health_until_it_is_gone(opened, tmp_path, monkeypatch, remedy):
+    monkeypatch.setattr(module, "_RECHECK_SECONDS", 0)
+    database, path = opened[0], tmp_path / "state.sqlite"
+    async with database.transaction():
+        [(page,)] = await database.fetch("SELECT rootpage FROM sqlite_master WHERE name = 'names'")
+        [(size,)] = await database.fetch("PRAGMA page_size")
+    await database.empty_log()
+    sound = path.read_bytes()
+
+    async def overwrite(content, mark):
+        path.write_bytes(content)
+        await note(opened[1], mark)  # which makes the first read its pages afresh
+
+    await overwrite(sound[: (page - 1) * size] + b"\xff" * size + sound[page * size :], "a")
+    with pytest.raises(GatekeeperError, match="malformed"):
+        async with database.transaction():
+            await database.fetch("SELECT * FROM names NOT INDEXED")
+    await note(database, "b")
+    assert "malformed" in str(tasks.health.problems())
+    path.unlink() if remedy == "deleted" else await overwrite(sound, "c")
+    await note(database, "d")
+    assert "malformed" not in str(tasks.health.problems())
+
+
+def test_a_lost_folder_is_restored_at_the_next_attempt_and_only_once(tmp_path):
+    (state := StateDir(tmp_path / "state")).create()  # db/ is empty, as a full disk leaves it
+    for content in (b"first", b"second"):
+        restore_database(state, content)
+    assert state.database.read_bytes() == b"first"

@@ -4,6 +4,7 @@ import asyncio
 import fcntl
 import os
 import sqlite3
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
@@ -18,6 +19,7 @@ from gatekeeper.linux.files import Descriptor
 
 _BUSY_SECONDS = 10
 _STILL_BUSY_SECONDS = 0.2  # after one such wait has failed, or each in the queue would wait as long again
+_RECHECK_SECONDS = 30  # between checks of a file that was found damaged, each of which reads all of it
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _DISK_FAILURES = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_READONLY, *_DAMAGE)
 
@@ -34,6 +36,7 @@ class Database:
         self._settings: tuple[bool, int] | None = None
         self._is_busy = self._needs_saving = False
         self._job = Job("the database")
+        self._recheck_at: float | None = None  # while it is damaged, though transactions on other pages succeed
 
     @staticmethod
     async def open(path: Path) -> "Database":
@@ -62,16 +65,21 @@ class Database:
                     async with self._begun(durable=False):
                         await self.on_reopened()
                     self._needs_saving = False
+                if self._recheck_at is not None and time.monotonic() >= self._recheck_at:
+                    await self._recheck()
                 async with self._begun(durable=durable):
                     yield
             except sqlite3.Error as error:
                 self._is_busy = _code_of(error) == sqlite3.SQLITE_BUSY
                 self._job.failed(str(error))
+                if _code_of(error) in _DAMAGE:
+                    self._recheck_at = time.monotonic() + _RECHECK_SECONDS
                 if _code_of(error) in _DISK_FAILURES:
                     self.on_disk_failure(str(_failed(error)))
                 raise _failed(error) from None
             self._is_busy = False
-            self._job.succeeded()
+            if self._recheck_at is None:
+                self._job.succeeded()
 
     async def copy(self) -> bytes:
         """The content of a file with all that it holds. Empty if it is too damaged to be read."""
@@ -96,6 +104,12 @@ class Database:
         except BaseException:
             await self._connection.rollback()
             raise
+
+    async def _recheck(self) -> None:
+        self._recheck_at = time.monotonic() + _RECHECK_SECONDS
+        with suppress(sqlite3.Error):
+            if await self.fetch("PRAGMA quick_check(1)") == [("ok",)]:
+                self._recheck_at = None
 
     def _find_inodes(self) -> list[int | None]:
         """A database that has been emptied counts as deleted."""
@@ -166,7 +180,7 @@ class Database:
         except BaseException:
             await self._connection.close()
             raise
-        self._inodes = self._find_inodes()
+        self._inodes, self._recheck_at = self._find_inodes(), None
 
     async def fetch(self, query: str, *values: object) -> list[Any]:
         return list(await self._connection.execute_fetchall(query, values))

@@ -85,7 +85,7 @@ def running_private_daemons(state: StateDir) -> list[str]:
 
 def restore_database(state: StateDir, content: bytes) -> None:
     """Makes the database's folder again. Of several daemons that have lost it, the first's copy is kept."""
-    with suppress(FileExistsError):
-        state.database.parent.mkdir(mode=0o700)
+    state.database.parent.mkdir(mode=0o700, exist_ok=True)
+    if not any(state.database.parent.iterdir()):  # also after an attempt that a full disk stopped
         create_once(state.database, content, 0o600)
     prepare(state)
