@@ -1,6 +1,7 @@
 """Sandboxes and their grants outlive the daemon, and grants outlive their key."""
 
 import json
+import signal
 import socket
 import sys
 import threading
@@ -170,13 +171,14 @@ def test_a_sandbox_that_is_slow_to_resume_holds_up_no_other_and_can_be_cut(gatek
         (errors := gatekeeper.folder / "next.stderr").open("w") as file,
     ):
         squatter.bind(("0.0.0.0", 53))
-        gatekeeper.start("serve", "-c", gatekeeper.config(CONFIG), stderr=file)
+        process = gatekeeper.start("serve", "-c", gatekeeper.config(CONFIG), stderr=file)
         gatekeeper.program = usual
         eventually(lambda: quick.curl("https://docs.forge.test/").status == 0, 60)
         eventually(lambda: "has 1 to go" in gatekeeper("status").stdout)
         assert name in gatekeeper("ps").stdout
         assert gatekeeper("cut", name).returncode == 0
-    eventually(lambda: "gatekeeper: ready" in errors.read_text())
+        process.send_signal(signal.SIGHUP)
+    eventually(lambda: "gatekeeper: ready" in errors.read_text() and "reloaded: policy" in errors.read_text())
     assert gatekeeper("status").returncode == 0
     assert slow.curl("https://docs.forge.test/slow").status != 0
     assert [seen.target for seen in world.forge.requests] == ["/"]

@@ -237,10 +237,12 @@ class Supervisor:
                 await self._workers.start([*_optional_workers(self._loaded), *worker_ids], forker, take_over)
             self._tasks.start(self._monitor())
             self._tasks.start(self._checkpoints.run(self._record_writer))
+            if not self._is_private:
+                loop = asyncio.get_running_loop()
+                loop.add_signal_handler(signal.SIGHUP, lambda: self._reloads.start(self._on_sighup()))
             await self._sandboxes.resume(self._free_by)
         self._tasks.start(keep_compressed(self._state, lambda: self._loaded.config.records.compress))
         if not self._is_private:
-            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, lambda: self._reloads.start(self._on_sighup()))
             authorities.forget_unused(self._state, self._sandboxes.authorities_in_use())
             if warning := self._loaded.policy.announcement():
                 say(warning)
