@@ -65,7 +65,7 @@ class Worker[S: WorkerSandbox](ABC):
         self._from_peers = peers
         self._numbered_peers: dict[tuple[messages.Role, int], Peer] = {}
         self._proxy_numbers: dict[str, int] = {}
-        self._sweeper = MemoryTrimmer()
+        self._trimmer = MemoryTrimmer()
         self._counts: Mapping[tuple[str, ...], int] = {}
         self.supervisor = Channel(
             link,
@@ -166,7 +166,7 @@ class Worker[S: WorkerSandbox](ABC):
             del self._proxy_numbers[message.sandbox]
             await sandbox.close(message.drain)
             await self.record_writer.flushed()
-            self._sweeper.one_has_gone(len(self.sandboxes))
+            self._trimmer.one_has_gone(len(self.sandboxes))
 
     async def _cut(self, message: Cut) -> None:
         sandbox = self.sandboxes.get(message.sandbox)
@@ -185,9 +185,8 @@ class Worker[S: WorkerSandbox](ABC):
         self._staged = _read_config(message.config_files)
 
     async def _commit(self, _: messages.Commit) -> None:
-        self._blocking.call(
-            messages.Arrived(), Done
-        )  # it holds up this whole process until every other has arrived too
+        # This holds up the whole process until every other has arrived too.
+        self._blocking.call(messages.Arrived(), Done)
         previous, (self.policy, self.roots) = self.policy, self._staged
         self.record_writer.policy = self.policy.digest
         for sandbox in self.sandboxes.values():

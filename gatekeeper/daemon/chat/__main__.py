@@ -3,15 +3,14 @@
 import socket
 import ssl
 from collections.abc import Awaitable, Callable, Mapping
-from functools import lru_cache, partial
+from functools import lru_cache
 
 from aiohttp.web import RouteDef
 
 from gatekeeper.core.tasks import Tasks
 from gatekeeper.credentials.sources import forms
 from gatekeeper.credentials.sources.files import SecretUnavailable
-from gatekeeper.credentials.sources.renewing import Renewing
-from gatekeeper.credentials.sources.supervised import fetch_secret
+from gatekeeper.credentials.sources.supervised import renewing_secrets
 from gatekeeper.daemon.worker import Worker, WorkerSandbox, run_worker
 from gatekeeper.ipc.channel import Handlers
 from gatekeeper.ipc.messages.chat import Deliver, DeliverAlert, Delivery
@@ -55,10 +54,7 @@ class Chat(Worker[WorkerSandbox]):
 
     async def start(self, setup: Setup) -> None:
         config = self.policy.config
-        self._secrets = {
-            key: Renewing(partial(fetch_secret, self.supervisor, key, source))
-            for key, source in config.sources().items()
-        }
+        self._secrets = renewing_secrets(self.supervisor, config)
         self._client = Client(self.policy, self.roots, self._read_secret, self._open_syslog)
         self._dispatcher = Dispatcher(config, setup.node, self._client, self._read_secret)
         control, routes = self._start_hub(setup) if config.is_hub else self._start_host(setup)

@@ -128,8 +128,7 @@ class MetricsServer:
         info = GaugeMetricFamily("gatekeeper_info", "What is running", labels=["version", "policy"])
         info.add_metric([status.version, status.policy], 1)
         heap = GaugeMetricFamily("gatekeeper_heap_blocks", "Python's blocks in use", labels=["role"])
-        about = "Background jobs that have died or keep failing"
-        problems = GaugeMetricFamily("gatekeeper_problems", about, labels=["role"])
+        problems = GaugeMetricFamily("gatekeeper_problems", "The problems that `status` lists", labels=["role"])
         for role in dict.fromkeys(process.role for process in status.processes):
             processes = [process for process in status.processes if process.role == role]
             problems.add_metric([role], sum(len(process.problems) for process in processes))

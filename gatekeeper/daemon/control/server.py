@@ -159,6 +159,10 @@ class Session:
         """Who the caller says is behind it. Only root is believed, since root could become anyone anyway."""
         return printable(sudo_user)[:256] if sudo_user and self._who.uid == 0 else None
 
+    def _attributed(self, message: running.Exec | running.Stop | launch.Detach | commands.Reload) -> Message:
+        """The message with who sent it, for the record."""
+        return replace(message, by=self._who.user, sudo_user=self._believed(message.sudo_user))
+
     def _vetted(self, claims: Claims) -> dict[str, Any]:
         """The `claims` and `caller` that the supervisor is given. Raises GatekeeperError for a forbidden claim."""
         if self._who.is_owner:
@@ -215,8 +219,7 @@ class Session:
             raise GatekeeperError(
                 "that sandbox's `run` takes no commands: it is starting or ending, or is an older gatekeeper's"
             )
-        act = replace(message, by=self._who.user, sudo_user=self._believed(message.sudo_user))
-        await self._supervisor.call(act, Done)
+        await self._supervisor.call(self._attributed(message), Done)
         near, far = socket_pair(socket.SOCK_SEQPACKET)
         try:
             await exec_server.call(running.NewCaller(far, isinstance(message, running.Exec)), Done)
@@ -231,8 +234,7 @@ class Session:
         return await self._control.proxy_of(message.sandbox).call(message, Done)
 
     async def detach(self, message: launch.Detach) -> Done:
-        act = replace(message, by=self._who.user, sudo_user=self._believed(message.sudo_user))
-        return await self._supervisor.call(act, Done)
+        return await self._supervisor.call(self._attributed(message), Done)
 
     async def cut(self, message: commands.Cut) -> Done:
         if not (message.is_cut or self._who.is_owner):
@@ -270,8 +272,7 @@ class Session:
         return await self._server.approvals.decide(message.decision, Decider("command", user, owns=True))
 
     async def reload(self, message: commands.Reload) -> commands.Reloaded:
-        act = replace(message, by=self._who.user, sudo_user=self._believed(message.sudo_user))
-        return await self._supervisor.call(act, commands.Reloaded, limits.RELOAD_SECONDS)
+        return await self._supervisor.call(self._attributed(message), commands.Reloaded, limits.RELOAD_SECONDS)
 
     async def list_channels(self, _: commands.GetChannels) -> commands.Channels:
         queued = self._server.approvals.store.outbox.channels

@@ -8,8 +8,7 @@ from msgspec.structs import replace
 
 from gatekeeper.core import limits
 from gatekeeper.core.tasks import Tasks
-from gatekeeper.credentials.sources.renewing import Renewing
-from gatekeeper.credentials.sources.supervised import fetch_secret
+from gatekeeper.credentials.sources.supervised import renewing_secrets
 from gatekeeper.daemon.worker import Worker, WorkerSandbox, run_worker
 from gatekeeper.export.otlp import Otlp
 from gatekeeper.export.sender import Sender
@@ -37,10 +36,7 @@ class Exporter(Worker[WorkerSandbox]):
 
     async def start(self, setup: Setup) -> None:
         config = self.policy.config
-        secrets = {
-            key: Renewing(partial(fetch_secret, self.supervisor, key, source))
-            for key, source in config.sources().items()
-        }
+        secrets = renewing_secrets(self.supervisor, config)
         client = Client(self.policy, self.roots, lambda key: secrets[key].get())
         for index, spec in enumerate(config.export):
             destination = _TYPES[spec.type](index, spec, setup.node, client, lambda key: secrets[key].get())
