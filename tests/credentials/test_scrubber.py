@@ -164,3 +164,14 @@ def test_nothing_passes_unsearched_after_the_search_could_not_be_compiled(monkey
         patch.setattr(scrubbing, "_compile", fail)
         scrub([b"the only secret"], [b"the only secret"])
     assert scrub([b"the only secret"], [b"the only secret"]) == (b"*" * 15, True)
+
+
+@pytest.mark.parametrize(
+    "longer", [b"head-inner-secret-i-private", b"inner-secret-i-private", b"private-inner-secret-i"]
+)
+def test_a_secret_that_holds_another_is_masked_wherever_it_is_split(longer):
+    inner = b"inner-secret-i"  # it ends as it begins
+    watched, data = (*spellings(inner), *spellings(longer)), b"<%b> <%b> %b" % (longer, inner, inner)
+    expected = b"<%b> <%b> %b" % (b"*" * len(longer), b"*" * len(inner), b"*" * len(inner))
+    for pieces in [pieces_of(data, 1), *([data[:at], data[at:]] for at in range(len(data)))]:
+        assert scrub(pieces, watched) == (expected, True)

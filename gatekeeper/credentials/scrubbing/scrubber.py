@@ -7,7 +7,7 @@ import base64
 import html
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from itertools import batched
 from urllib.parse import quote, quote_plus
@@ -97,6 +97,15 @@ class _Wrapped:
                 return start
             start = data.find(self.text[0], start + 1)
         return len(data)
+
+
+def _beginnings(secret: bytes, data: bytes, before: int) -> Iterator[int]:
+    """Where each tail of the data starts that is a beginning of the secret, and not all of it."""
+    start = data.find(secret[0], max(0, len(data) - len(secret) + 1), before)
+    while start != -1:
+        if secret.startswith(data[start:]):
+            yield start
+        start = data.find(secret[0], start + 1, before)
 
 
 def _unbroken(tail: bytes) -> bytes:
@@ -192,7 +201,9 @@ class Scrubber:
 
     def feed(self, data: bytes, *, last: bool) -> bytes:
         """What may be passed on now. Only a tail that could begin a secret is held back."""
-        data = self.whole(self._held + data)
+        data = self.whole(plain := self._held + data)
+        if data is not plain and not last:
+            data = self._with_unfinished_secret(plain, data)
         cut = kept = len(data)
         if not last and self._search.may_begin_in(data):
             cut, kept = self._tail(data)
@@ -206,15 +217,24 @@ class Scrubber:
             self._on_found()
         return after
 
+    def _with_unfinished_secret(self, plain: bytes, masked: bytes) -> bytes:
+        """Unmask a tail that could begin a secret, which is then held back.
+
+        A shorter secret may lie in it, whose mask would keep the longer from being found.
+        """
+        found = len(plain)
+        for secret in self._search.literal:
+            for start in _beginnings(secret, plain, found):
+                if self.whole(plain[start:]) == masked[start:]:  # or else it is the end of one that is masked
+                    found = start
+                    break
+        return masked[:found] + plain[found:]
+
     def _tail(self, data: bytes) -> tuple[int, int]:
         """Where the bytes start that must wait, and where those start that must be searched again with the next."""
         cut = len(data)
         for secret in self._secrets:
-            start = data.find(secret[0], max(0, len(data) - len(secret) + 1), cut)
-            while start != -1 and not secret.startswith(data[start:]):
-                start = data.find(secret[0], start + 1, cut)
-            if start != -1:
-                cut = start
+            cut = next(_beginnings(secret, data, cut), cut)
         for field in self._search.fields:
             if unfinished := field.unfinished.search(data):
                 cut = min(cut, unfinished.start())
