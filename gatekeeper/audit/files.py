@@ -24,6 +24,7 @@ from gatekeeper.linux.files import Descriptor, create_once
 from gatekeeper.policy import grants, schema
 
 _TAIL_BYTES = 1 * limits.MIB  # longer than any line
+_RESCUE_SECONDS = 3.0  # a running daemon looks at its files every second
 
 
 def read_key(path: Path) -> bytes:
@@ -74,6 +75,7 @@ class RecordFiles:
         with self.head:
             if self.head.bytes[head.BOOT] != boot:
                 self._rebuild(boot)
+        self._wait_for_rescue()
 
     def writer_handle(self) -> WriterHandle:
         writer = chain.writer_name(self._daemon, self.head.read().seq, secrets.token_hex(3))
@@ -147,6 +149,15 @@ class RecordFiles:
             with self.head:
                 if (state := self.head.read()).generation == held.generation:
                     self._rotate(state.settled(held.audit.size()), rescues)
+
+    def _wait_for_rescue(self) -> None:
+        """Another daemon may still be writing to an audit file that is gone. A second file would split the chain."""
+        deadline = time.monotonic() + _RESCUE_SECONDS
+        while self.head.read().size and time.monotonic() < deadline:
+            with suppress(FileNotFoundError):
+                if self._state.audit.stat().st_size:
+                    return
+            time.sleep(0.05)
 
     def _note_cuts(self, state: State, held: OpenedRecords) -> bool:
         """Whether a file has become shorter."""

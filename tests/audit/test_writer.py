@@ -366,3 +366,15 @@ def test_missing_records_are_counted_once_whoever_writes_the_gap(files):
     for _ in range(2):
         files.writer().write_gap({})
     assert (files.check().missing, [record.get("count") for record in files.read()[0]]) == (7, [None, 7])
+
+
+def test_a_daemon_that_starts_just_after_a_deletion_does_not_split_the_chain(files, tmp_path, monkeypatch):
+    written = [files.write()]
+    files.state.audit.unlink()
+    monkeypatch.setattr("gatekeeper.audit.files._RESCUE_SECONDS", 600)
+    with monkeypatch.context() as patch:  # the first daemon's next look comes while the second waits
+        patch.setattr("time.sleep", lambda _: files.record_files.tend(Records(), files.record_writer))
+        second = Chain(tmp_path)
+    written += [second.write(), files.write()]
+    files.record_files.tend(Records(), files.record_writer)
+    assert (files.read(), files.check().last.seq) == ((written, []), 3)

@@ -79,7 +79,7 @@ class Renewing[T]:
         if self._clock() >= self._fetched + _TRUSTED_SECONDS:
             self._doubted, self._renew_at = True, -math.inf
 
-    async def keep_fresh(self, name: str = "renewing a secret") -> None:
+    async def keep_fresh(self, name: str) -> None:
         """Renew for ever, also while nobody asks. `name` is what `status` calls the work if it keeps failing."""
         with Job(name, OUTAGE_SECONDS) as job:
             while True:
