@@ -49,6 +49,7 @@ class CpuBudget:
         self._owed = self._updated_at = self._lately = 0.0
         self._queue: dict[object, asyncio.Future[None]] = {}
         self._is_waking = False
+        self._hold: asyncio.Future[None] | None = None
 
     @property
     def has_queue(self) -> bool:
@@ -88,6 +89,13 @@ class CpuBudget:
         if self.neighbourhood.busy > 1 or time.perf_counter() - began > limits.CPU_SLICE_SECONDS * _UNCHARGED_SHARE:
             self.charge(began)
 
+    def hold_until(self, released: asyncio.Future[None]) -> None:
+        """Count as spent until a future is done, so that none of the sandbox's tasks is resumed meanwhile."""
+        self._hold = released
+        if not self.is_spent:
+            self.is_spent = True
+            asyncio.get_running_loop().call_soon(self._repay)
+
     def enqueue(self, waiter: object) -> asyncio.Future[None]:
         """Give a future for the next slice. The waiter keeps its place in the queue until `dequeue`."""
         self._queue[waiter] = future = asyncio.get_running_loop().create_future()
@@ -104,6 +112,9 @@ class CpuBudget:
         return self._lately
 
     def _repay(self) -> None:
+        if self._hold is not None and not self._hold.done():
+            self._hold.add_done_callback(lambda _: self._repay())
+            return
         before, self._updated_at = self._updated_at, time.perf_counter()
         self._owed -= max(_TURN_SECONDS, self._updated_at - before)
         if self._owed > 0:

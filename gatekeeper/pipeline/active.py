@@ -1,9 +1,14 @@
-"""The crossings that are under way, for a reload, a mark or the clock to end, and for a stop to wait for."""
+"""The crossings that are under way, for a reload, a mark or the clock to end, and for a stop to wait for.
+
+A reload or a mark judges each of them again at once, unless that could mean parsing a body. Those are judged in
+steps, so that other sandboxes go on. Their own sandbox's tasks are held meanwhile, so that none of them leaves.
+"""
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -26,11 +31,20 @@ _STOP_SECONDS = 1.0  # a cancellation takes a few turns of the loop, and waits f
 _CLOCK_SECONDS = 1.0  # between readings of the wall clock, which may jump, as it does when the host wakes
 
 
+class _Review(NamedTuple):
+    """Why a crossing is judged again, and what ends it if there is an objection."""
+
+    cause: str
+    end: Callable[[Crossing, Verdict], None]
+
+
 class ActiveCrossings:
     """One sandbox's crossings that the rules have let go on. One with no `task` is the broker's to end."""
 
-    def __init__(self, policy: SandboxPolicy, recorder: Recorder) -> None:
+    def __init__(self, policy: SandboxPolicy, recorder: Recorder, sandbox_cpu: CpuBudget) -> None:
         self.requests: set[Crossing] = set()  # in progress, whether or not they have been judged
+        self.to_review: dict[Crossing, _Review] = {}  # yet to be judged in steps; the first is being judged
+        self._sandbox_cpu = sandbox_cpu
         self._policy = policy
         self._recorder = recorder
         self._cpu = CpuBudget()  # not the sandbox's, or it could put off the end of its tunnels by keeping busy
@@ -55,23 +69,22 @@ class ActiveCrossings:
 
     def review(self) -> None:
         """End those that the policy no longer allows."""
+        review = _Review("the rules were reloaded", self._refuse)
         for crossing in list(self._judged):
-            if objected := self._objection(crossing, "the rules were reloaded"):
-                self._recorder.refused(crossing, objected)
-                self._stop(crossing, f"closed: {objected.reason}")
+            self._review(crossing, review)
         if self._judged:
             self._watch_clock()  # the new rules may expire
 
     async def review_marks(self, added: Sequence[str]) -> None:
-        """End those that new marks forbid, and wait for them to stop. None broke a rule, so each refusal is low."""
+        """End those that new marks forbid, and wait until each has stopped or is held."""
         cause = f"the sandbox was marked {marks.quoted(added)}"
+        review = _Review(cause, partial(self._refuse_for_marks, cause))
         for crossing in list(self._judged):
             if crossing.task is None or (set(added) <= set(crossing.verdict.marks) and not crossing.can_send_more):
                 continue  # it is the broker's, or it only waits for the reply that these marks are for
-            if objected := self._objection(crossing, cause) or outdated_approval(crossing):
-                reason = f"{cause}: {objected.reason}" if objected.rules else objected.reason
-                self._recorder.refused(crossing, replace(objected, reason=reason, severity="low"))
-                self._stop(crossing, f"closed: {reason}")
+            self._review(crossing, review)
+            if crossing in self._judged and (outdated := outdated_approval(crossing)):
+                review.end(crossing, outdated)
         deadline = time.monotonic() + _STOP_SECONDS
         while self._stopping and time.monotonic() < deadline:
             await asyncio.sleep(_STOP_POLL_SECONDS)
@@ -80,6 +93,38 @@ class ActiveCrossings:
         deadline = time.monotonic() + seconds
         while self._judged and time.monotonic() < deadline:
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
+
+    def _review(self, crossing: Crossing, review: _Review) -> None:
+        if not _has_judged_body(crossing) or crossing.current_rules().barred:
+            if objected := self._objection(crossing, review.cause):
+                review.end(crossing, objected)
+            return
+        if not self.to_review:
+            released = asyncio.get_running_loop().create_future()
+            self._sandbox_cpu.hold_until(released)
+            self._watcher.start(self._cpu.run(self._review_in_steps(released)))
+        self.to_review.setdefault(crossing, review)
+
+    async def _review_in_steps(self, released: asyncio.Future[None]) -> None:
+        """If this fails, the sandbox stays held, and the process is replaced."""
+        while self.to_review:
+            await next_turn()
+            crossing, review = next(iter(self.to_review.items()))
+            rules = crossing.current_rules()
+            if (objected := await self._objection_in_steps(crossing, review.cause)) and crossing in self._judged:
+                review.end(crossing, objected)
+            if rules is crossing.current_rules():  # or else another reload or mark came meanwhile
+                del self.to_review[crossing]
+        released.set_result(None)
+
+    def _refuse(self, crossing: Crossing, verdict: Verdict) -> None:
+        self._recorder.refused(crossing, verdict)
+        self._stop(crossing, f"closed: {verdict.reason}")
+
+    def _refuse_for_marks(self, cause: str, crossing: Crossing, verdict: Verdict) -> None:
+        """It broke no rule, so the refusal is low."""
+        reason = f"{cause}: {verdict.reason}" if verdict.rules else verdict.reason
+        self._refuse(crossing, replace(verdict, reason=reason, severity="low"))
 
     def _watch_clock(self) -> None:
         if not self._is_watching:
@@ -128,9 +173,9 @@ class ActiveCrossings:
     async def _objection_in_steps(self, crossing: Crossing, cause: str) -> Verdict | None:
         if crossing not in self._judged:
             return None
-        if crossing.content is None or not crossing.content.body:
+        if not _has_judged_body(crossing):
             return self._objection(crossing, cause)
-        return await Computation(partial(self._objection, crossing, cause), crossing.content.size).run()
+        return await Computation(partial(self._objection, crossing, cause), crossing.input_size).run()
 
     def _objection(self, crossing: Crossing, cause: str) -> Verdict | None:
         if crossing.task is None or crossing.ruling is None:
@@ -153,3 +198,9 @@ class ActiveCrossings:
         if crossing.task is not None:
             self._stopping.add(crossing)
             crossing.task.cancel()
+
+
+def _has_judged_body(crossing: Crossing) -> bool:
+    """Whether this process is to judge it again, and has kept some of its body for that."""
+    content = crossing.content
+    return crossing.task is not None and content is not None and bool(content.body)

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from gatekeeper.audit.recorder import Attempt, Recorder, recorded_path
 from gatekeeper.core import limits
+from gatekeeper.core.tasks import next_turn
 from gatekeeper.http.exchange import Exchange, Origin
 from gatekeeper.ipc.channel import Peer
 from gatekeeper.net.quotas import Quotas, RateLimiter
@@ -74,7 +75,7 @@ class Pipeline:
         self.limited_calls = LimitedCalls(control)
         self.approvals = ApprovalClient(self.limited_calls, policy.sandbox.id, recorder)
         self.model_calls = ModelCalls(control, self.limited_calls, recorder)
-        self.active = ActiveCrossings(policy, recorder)
+        self.active = ActiveCrossings(policy, recorder, self.quotas.cpu)
         self.finishing = Finisher(recorder, self.active, self.dialer, control, self.quotas).finishing
         self._control = control
         self._marks = MarkClient(self.limited_calls)
@@ -118,6 +119,8 @@ class Pipeline:
                 await self.recorder.allowed(crossing, crossing.verdict)
                 if crossing.verdict.marks:
                     await self._marks.mark(crossing)
+                if self.active.to_review:  # a dial's answer, or an exception, resumes even a task that is held
+                    await next_turn()
                 if await crossing.relay():
                     return None
                 self._start_again(crossing)

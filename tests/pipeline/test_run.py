@@ -11,7 +11,7 @@ import uvloop
 
 from gatekeeper.audit.recorder import Recorder
 from gatekeeper.core.errors import ClientFailed, UpstreamFailed
-from gatekeeper.core.pacing import pause
+from gatekeeper.core.pacing import PACER, pause
 from gatekeeper.http.exchange import Origin
 from gatekeeper.http.http1.server import Http1Server
 from gatekeeper.http.http2.server import Http2Server
@@ -19,7 +19,9 @@ from gatekeeper.ipc.messages.traffic import Answer, Ask, Dial, Dialled, Spend, S
 from gatekeeper.ipc.wire import CallFailed, Done
 from gatekeeper.linux.files import Descriptor
 from gatekeeper.net.batching import BUSY_WAKES, current_batcher
+from gatekeeper.net.fairness import CpuBudget
 from gatekeeper.net.stream import Stream
+from gatekeeper.pipeline import active
 from gatekeeper.pipeline.run import Pipeline
 from gatekeeper.policy import form_overrides
 from tests.audit.test_writer import Chain
@@ -235,6 +237,84 @@ async def test_a_busy_sandbox_cannot_put_off_the_end_of_its_tunnel(tmp_path, mon
         monkeypatch.setattr(time, "time", lambda: 4e10)
         await asyncio.wait([scene.serving])
         assert (scene.serving.cancelled(), scene.pipeline.quotas.cpu.is_spent) == (True, True)
+
+
+READS_BODY = f"{PLAIN}, methods: POST, when: 'request.json.to == \"a\"'"
+FORBIDS_BODY = "name: no, hosts: a.test, methods: POST, action: deny, when: 'request.json.to == \"a\" && %s'"
+
+
+def json_post(size):
+    body = b'{"to": "a", "text": "%b"}' % (b"x" * size)
+    head = b"POST / HTTP/1.1\r\nHost: a.test\r\nContent-Type: application/json\r\n"
+    return head + b"Content-Length: %d\r\n\r\n%b" % (len(body), body)
+
+
+@pytest.fixture
+def slow_review(monkeypatch):
+    """Makes judging a crossing again take steps until `may_end` is set. `steps` counts them."""
+    monkeypatch.setattr("gatekeeper.core.limits.CPU_STEP_SECONDS", 0)
+    state, judge = SimpleNamespace(may_end=False, steps=0), active.objection
+
+    def slowly(*arguments):
+        objected = judge(*arguments)
+        while not state.may_end and PACER.get() is not None:
+            state.steps += 1
+            pause()
+        return objected
+
+    monkeypatch.setattr(active, "objection", slowly)
+    return state
+
+
+async def until(holds):
+    while not holds():
+        await turns(1)
+
+
+@pytest.mark.parametrize("count", range(12))
+@pytest.mark.parametrize("change", ["reload", "mark", "second reload"])
+@pytest.mark.parametrize("is_forbidden", [True, False])
+async def test_a_kept_body_is_held_while_it_is_judged_again_in_steps(
+    tmp_path, slow_review, count, change, is_forbidden
+):
+    def reload(condition):
+        policy.revise(policy_of(READS_BODY, FORBIDS_BODY % condition).compiled, is_cut=False)
+        pipeline.active.review()
+
+    def sent():
+        return b"".join(map(arrived, scene.servers))
+
+    async with connected(tmp_path, READS_BODY) as scene:
+        pipeline, policy, request = scene.pipeline, scene.pipeline.policy, json_post(5000)
+        reload('"read" in sandbox.marks')
+        scene.client.send(request)
+        await until(lambda: pipeline.active._judged)
+        await turns(count)
+        if change == "mark":
+            policy.mark(added := ["read" if is_forbidden else "other"])
+            await pipeline.marked(added)
+        else:
+            reload("true" if is_forbidden and change == "reload" else "false")
+        current_batcher().send_all()
+        before = sent()
+        await until(lambda: slow_review.steps > 5)
+        if change == "second reload":
+            reload("true" if is_forbidden else "false")
+        await asyncio.create_task(CpuBudget().run(turns(50)))  # another sandbox's work
+        assert sent() == b""
+
+        slow_review.may_end = True
+        await until(lambda: not (pipeline.active.to_review or pipeline.quotas.cpu.is_spent))
+        if is_forbidden:
+            await asyncio.wait([scene.serving])
+            assert sent() == b""
+        else:
+            origin = await server(scene, 0)
+            while before != request:
+                before += await receive(origin)
+            origin.send(OK)
+            assert await receive(scene.client) == OK
+    assert decisions(scene.files).count("deny") == is_forbidden
 
 
 def form(method):
