@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from functools import cache, lru_cache
+from typing import cast
 
 from cel_expr_python import cel
 from cel_expr_python.ext import ext_optional, ext_strings
@@ -14,7 +15,7 @@ from gatekeeper.policy.cel.syntax import Node, tree_of
 from gatekeeper.policy.cel.variables import CHOICES, VARIABLES
 from gatekeeper.policy.inspectors.variable import nearest
 
-_JSON = "request.json"
+_JSON, _LABELS = "request.json", "sandbox.labels"
 UNBOUNDED = frozenset(  # the variables that a request can make large
     {"request.path", "request.query", "request.headers"}
     | {name for name, variable in VARIABLES.items() if variable.source == "body" and not name.startswith("model.")}
@@ -33,6 +34,10 @@ class Absent(ConditionError):
     """The outcome depends on a variable that this request does not have."""
 
 
+class MissingLabel(ConditionError):
+    """It looks up a label that the sandbox does not have."""
+
+
 @cache
 def _environment() -> cel.Env:
     types = {for_runtime(name): cel.Type(variable.type) for name, variable in VARIABLES.items()}
@@ -40,7 +45,11 @@ def _environment() -> cel.Env:
 
 
 class Condition:
-    """A compiled expression, with its syntax tree and the variables that it reads. Raises ConditionError."""
+    """A compiled expression, with its syntax tree and the variables that it reads. Raises ConditionError.
+
+    Several threads may evaluate one at once. The runtime builds its program under a lock, and gives each evaluation
+    an arena of its own. It lists arenas by thread, so a result is unwrapped on the thread that made it.
+    """
 
     def __init__(self, source: str) -> None:
         try:
@@ -79,10 +88,18 @@ class Condition:
         if str(value).startswith("UNKNOWN: No value with name"):
             raise Absent("it reads a body, or a message, that the request does not have; give it `methods`")
         if str(value).startswith("NOT_FOUND"):
+            if label := self._missing_label(str(value), facts):
+                raise MissingLabel(f"it needs the label '{label}', which the sandbox does not have")
             raise ConditionError("it reads a key that is absent; test for it first with `in` or has()")
         if "regular expression" in str(value):
             raise ConditionError("its regular expression is invalid")
         raise ConditionError("a value could not be converted, compared or indexed")
+
+    def _missing_label(self, failure: str, facts: Mapping[str, object]) -> str | None:
+        """The key that was not found, if the expression spells it out as a label and the sandbox lacks that."""
+        labels, variable = cast(Mapping[str, str], facts.get(_LABELS, {})), (Node("name", _LABELS),)
+        named = (node.key() for node in self.tree.walk() if node.children[:1] == variable)
+        return next((name for name in named if name not in labels and failure.endswith(f': "{name}"')), None)
 
 
 def variables_in(node: Node) -> frozenset[str]:

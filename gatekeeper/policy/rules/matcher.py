@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from gatekeeper.core import limits
 from gatekeeper.core.pacing import pause
 from gatekeeper.core.text import clipped
-from gatekeeper.policy.cel.conditions import ConditionError
+from gatekeeper.policy.cel.conditions import ConditionError, MissingLabel
 from gatekeeper.policy.cel.spelling import merged
 from gatekeeper.policy.content import Content
 from gatekeeper.policy.inspectors import NO_ITEM, BodyNeeded, Facts, Unreadable, git
@@ -37,9 +37,9 @@ WITH_BODY = "a GET or HEAD with a body"  # `rules learn` finds these words in a 
 
 type _Combine = Callable[[Sequence[Rule]], Verdict]
 
-_CURES = {
+_CURES: dict[type | tuple[type, ...], str] = {
+    (BadLabel, MissingLabel): "Start the sandbox with that --label.",
     ConditionError: "Mend the rule's `when`.",
-    BadLabel: "Start the sandbox with that --label.",
     Unreadable: "Send it in a plain form, or narrow the rule with `methods` and `paths`.",
 }
 
