@@ -9,7 +9,7 @@ from gatekeeper.policy.content import Content
 from gatekeeper.policy.model import Identity, Request
 from gatekeeper.policy.sandbox_policy import SandboxPolicy
 from gatekeeper.policy.schema import Config
-from gatekeeper.sandbox.flags.additions import with_flags
+from tests.config.flags import with_presets
 
 TOKEN = "token-0123456789"
 ALIASES = "a0: &a0 {b: c}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(25))
@@ -37,7 +37,7 @@ def expand(tmp_path, monkeypatch):
 
     def expanded(text=KUBECONFIG, *uses):
         (tmp_path / "config").write_text(text)
-        return with_flags(Config(), uses=[f"kubernetes:{each}" for each in uses or [""]])
+        return with_presets(Config(), uses=[f"kubernetes:{each}" for each in uses or [""]])
 
     return expanded
 

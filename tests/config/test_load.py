@@ -8,7 +8,7 @@ import pytest
 from gatekeeper.config.load import load
 from gatekeeper.core.errors import UsageError
 from gatekeeper.policy.schema import Config
-from gatekeeper.sandbox.flags.additions import with_flags
+from tests.config.flags import with_presets
 
 PRESET = """
     description: A wiki
@@ -107,10 +107,10 @@ def test_a_preset_becomes_plain_rules(loaded):
 
 
 def test_the_flag_takes_a_presets_parameters():
-    rules = with_flags(Config(), uses=["github:repo=acme/x,push=a/*,push=b"]).rules
+    rules = with_presets(Config(), uses=["github:repo=acme/x,push=a/*,push=b"]).rules
     assert [rule.git.push for rule in rules if rule.name == "--preset github/push"] == [("a/*", "b")]
     with pytest.raises(UsageError, match="expected KEY=VALUE"):
-        with_flags(Config(), uses=["github:acme/x"])
+        with_presets(Config(), uses=["github:acme/x"])
 
 
 @pytest.mark.parametrize(

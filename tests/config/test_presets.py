@@ -11,7 +11,7 @@ from gatekeeper.config.load import load
 from gatekeeper.core.errors import UsageError
 from gatekeeper.credentials.sources.checks import check_sources
 from gatekeeper.policy.schema import Config
-from gatekeeper.sandbox.flags.additions import with_flags
+from tests.config.flags import with_presets
 
 RULE = "rules: [{name: a, hosts: a.test}]"
 
@@ -32,7 +32,7 @@ def test_a_preset_passes_its_own_tests(gatekeeper, name):
 def test_no_registry_has_a_default_host(name):
     head, _ = presets.read(presets.built_in()[name])
     assert head.parameters["hosts"].required
-    rules = with_flags(Config(), uses=[f"{name}:hosts=mirror.test"]).rules
+    rules = with_presets(Config(), uses=[f"{name}:hosts=mirror.test"]).rules
     assert {host for rule in rules for host in rule.hosts} == {"mirror.test"}
 
 
@@ -41,8 +41,8 @@ def test_a_forges_credential_needs_its_repositories_named(name, monkeypatch):
     monkeypatch.setenv("FORGE_TOKEN", "0123456789")
     flags = {"secrets": ["FORGE_TOKEN@forge.test"]}
     with pytest.raises(UsageError, match="'credential' needs 'repo'"):
-        with_flags(Config(), uses=[f"{name}:host=forge.test,credential=FORGE_TOKEN"], **flags)
-    config = with_flags(Config(), uses=[f"{name}:host=forge.test,credential=FORGE_TOKEN,repo=acme/x"], **flags)
+        with_presets(Config(), uses=[f"{name}:host=forge.test,credential=FORGE_TOKEN"], **flags)
+    config = with_presets(Config(), uses=[f"{name}:host=forge.test,credential=FORGE_TOKEN,repo=acme/x"], **flags)
     assert config.rules[0].credential == "FORGE_TOKEN"
 
 
@@ -50,7 +50,7 @@ def test_a_secret_that_a_preset_places_opens_nothing_more(monkeypatch):
     monkeypatch.setenv("MODEL_KEY", "0123456789")
 
     def blanket(use):
-        rules = with_flags(Config(), secrets=["MODEL_KEY@model.test"], uses=[use]).rules
+        rules = with_presets(Config(), secrets=["MODEL_KEY@model.test"], uses=[use]).rules
         return [rule.name for rule in rules if rule.paths is None]
 
     assert blanket("openai:host=model.test,credential=MODEL_KEY") == []
@@ -112,7 +112,7 @@ def test_a_mistake_in_a_preset_is_named(expanded, preset, problem):
 def test_the_manuals_preset_works_and_its_tables_are_complete(tmp_path):
     page = (Path(__file__).parents[2] / "docs/reference/presets.md").read_text()
     (tmp_path / "wiki.yaml").write_text(re.search(r"```yaml\n(description:.*?)```", page, re.DOTALL)[1])
-    rules = with_flags(Config(), uses=[f"{tmp_path}/wiki.yaml:hosts=wiki.test,space=team,edit=plan"]).rules
+    rules = with_presets(Config(), uses=[f"{tmp_path}/wiki.yaml:hosts=wiki.test,space=team,edit=plan"]).rules
     assert [rule.paths for rule in rules] == [("/team/**",), ("/team/plan",)]
     for name, file in presets.built_in().items():
         row = re.search(rf"(?m)^\| `{name}` .*", page)[0]

@@ -58,7 +58,6 @@ def with_flags(
     private: Sequence[str] = (),
     host_ports: Sequence[int | str] = (),
     secrets: Sequence[str] = (),
-    uses: Sequence[str] = (),
     passthrough: Sequence[str] = (),
     presets: "Expanded | None" = None,
 ) -> schema.Config:
@@ -72,7 +71,7 @@ def with_flags(
         *map(_host_port_rule, host_ports),
     ]
     added = {rule.name: rule for rule in listed}
-    from_presets, mirrors, of_presets = presets or _expanded(uses, config.sandbox.workspace)
+    from_presets, mirrors, of_presets = presets or ([], [], {})
     for name, spec in of_presets.items():
         if config.credentials.get(name, spec) != spec:
             raise UsageError(f"--preset {name}: the configuration already has a credential named '{name}'")
@@ -98,9 +97,9 @@ def with_flags(
     return config
 
 
-def _expanded(uses: Sequence[str], workspace: str | None) -> "Expanded":
+def _expanded(uses: Sequence[str], workspace: str | None) -> "Expanded | None":
     if not uses:
-        return [], [], {}
+        return None
     from gatekeeper.sandbox.flags import preset_flags  # slow to import
 
     return preset_flags.expand(uses, workspace)

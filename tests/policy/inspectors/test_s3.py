@@ -14,7 +14,7 @@ from gatekeeper.policy.inspectors import Unreadable, s3
 from gatekeeper.policy.model import Identity, Request
 from gatekeeper.policy.sandbox_policy import SandboxPolicy
 from gatekeeper.policy.schema import Config
-from gatekeeper.sandbox.flags.additions import with_flags
+from tests.config.flags import with_presets
 from tests.policy.judging import on_request
 
 READS = {"GetObject", "HeadObject", "HeadBucket", "GetBucketLocation", "ListObjects", "ListObjectsV2"}
@@ -23,7 +23,7 @@ WRITES |= {"CreateMultipartUpload", "CompleteMultipartUpload", "AbortMultipartUp
 
 
 def preset(parameters):
-    return with_flags(Config(), uses=[f"s3:{parameters}"])
+    return with_presets(Config(), uses=[f"s3:{parameters}"])
 
 
 def policy(parameters="prefix=work,access=write", where="hosts"):
@@ -159,6 +159,12 @@ def test_a_label_with_an_empty_segment_opens_no_folder(task):
     under = SandboxPolicy(rules, Identity("box", "ada", "ada", {"task": task}))
     for line in (f"GET /data/runs/{task}/other/secret", f"GET /data?prefix=runs/{task}/"):
         assert allows(line, under=under) == (task in ("a", "a/b"))
+
+
+def test_a_sandbox_without_the_prefixs_label_is_told_to_get_it():
+    verdict = on_request(policy("prefix=runs/${labels.task}"), "GET", "/data/runs/a/file")
+    assert (verdict.decision, verdict.next) == ("deny", "Start the sandbox with that --label.")
+    assert "it needs the label 'task'" in verdict.reason
 
 
 def test_a_whole_bucket_is_its_objects_and_not_itself():

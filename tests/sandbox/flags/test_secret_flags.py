@@ -10,6 +10,7 @@ from gatekeeper.policy.content import Content
 from gatekeeper.policy.model import Identity, Request
 from gatekeeper.policy.sandbox_policy import SandboxPolicy
 from gatekeeper.sandbox.flags.additions import with_flags
+from gatekeeper.sandbox.flags.preset_flags import expand
 
 OWN = "credentials: {own: {from: env:B_KEY, hosts: a.x.test}}\n"
 READ = "{name: read, hosts: a.x.test, methods: GET}"
@@ -20,9 +21,10 @@ def configured(tmp_path, monkeypatch):
     monkeypatch.setenv("A_KEY", "0123456789")
     monkeypatch.setenv("B_KEY", "9876543210")
 
-    def configure(text, secrets, **flags):
+    def configure(text, secrets, uses=(), **flags):
         (tmp_path / "main.yaml").write_text(text or "version: 1")
-        return with_flags(load(tmp_path / "main.yaml", check_sources), secrets=secrets.split(), **flags)
+        config = load(tmp_path / "main.yaml", check_sources)
+        return with_flags(config, secrets=secrets.split(), presets=expand(uses, config.sandbox.workspace), **flags)
 
     return configure
 
