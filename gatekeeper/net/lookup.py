@@ -132,9 +132,9 @@ class Lookups:
 
     async def _ask_nameservers(self, name: str) -> Found:
         """Asks for each family by itself, since `getaddrinfo` would read /etc/hosts, and mix up its lines."""
-        ipv6 = asyncio.create_task(self._query(name, pycares.QUERY_TYPE_AAAA))
+        ipv6 = asyncio.create_task(self._ask_for_family(name, pycares.QUERY_TYPE_AAAA))
         try:
-            found = await self._query(name, pycares.QUERY_TYPE_A)
+            found = await self._ask_for_family(name, pycares.QUERY_TYPE_A)
             # Some resolvers drop AAAA queries. That must not hold up a host that has IPv4.
             await asyncio.wait([ipv6], timeout=_IPV6_GRACE_SECONDS if found.addresses else None)
             if not ipv6.done() or not (more := ipv6.result()).addresses:
@@ -143,8 +143,8 @@ class Lookups:
         finally:
             ipv6.cancel()
 
-    async def _query(self, name: str, kind: int) -> Found:
-        result, error = await self._call(pycares.Channel.query, name, kind)
+    async def _ask_for_family(self, name: str, kind: int) -> Found:
+        result, error = await self._query(name, kind)
         if error is not None:
             return _failure(error)
         addresses = tuple(ip_address(record.data.addr) for record in result.answer if record.type == kind)
@@ -156,7 +156,7 @@ class Lookups:
         number, encode = (pycares.QUERY_TYPE_SRV, _service) if kind == "SRV" else (pycares.QUERY_TYPE_TXT, _text)
         with suppress(Exception):  # whatever a resolver sends, the outcome is a cached failure
             async with asyncio.timeout(limits.LOOKUP_SECONDS):
-                result, error = await self._call(pycares.Channel.query, name, number)
+                result, error = await self._query(name, number)
             if error is not None:
                 return Fetched(() if error in _NOTHING_THERE else None)
             records = tuple(encode(record.data) for record in result.answer if record.type == number)
@@ -164,8 +164,8 @@ class Lookups:
                 return Fetched(records, min((record.ttl for record in result.answer), default=_FAILURE_TTL))
         return Fetched(None)
 
-    async def _call(self, method: Callable[..., None], *arguments: object, **options: object) -> tuple[Any, int | None]:
-        """Runs a method of a new c-ares channel to its end, and gives its result and its error code."""
+    async def _query(self, name: str, kind: int) -> tuple[Any, int | None]:
+        """Runs one query on a new c-ares channel, and gives its result and its error code."""
         loop = asyncio.get_running_loop()
         outcome: asyncio.Future[tuple[Any, int | None]] = loop.create_future()
 
@@ -182,7 +182,7 @@ class Lookups:
             flags=_FLAGS, timeout=_TRY_SECONDS, servers=self._nameservers, sock_state_cb=watch
         )
         try:
-            method(channel, *arguments, **options, callback=lambda *both: outcome.set_result(both))
+            channel.query(name, kind, callback=lambda *both: outcome.set_result(both))
             while not outcome.done():
                 await asyncio.wait([outcome], timeout=channel.timeout(_TRY_SECONDS))
                 channel.process_fd(pycares.ARES_SOCKET_BAD, pycares.ARES_SOCKET_BAD)  # lets it act on its timeouts
