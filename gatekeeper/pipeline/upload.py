@@ -18,7 +18,7 @@ from gatekeeper.net.quotas import Quota
 from gatekeeper.policy.content import Content
 from gatekeeper.policy.form_overrides import stated_length
 from gatekeeper.policy.inspectors import BodyNeeded, without_encoding
-from gatekeeper.policy.inspectors.form import FormOverrides
+from gatekeeper.policy.inspectors.method_field import FormOverrides
 from gatekeeper.policy.model import Refused, Request, Verdict
 from gatekeeper.policy.unpacking import reads_as_form, unpacked
 

@@ -13,7 +13,7 @@ from gatekeeper.core.text import clipped
 from gatekeeper.policy.content import Content
 from gatekeeper.policy.host_rules import HostRules
 from gatekeeper.policy.inspectors import BodyNeeded
-from gatekeeper.policy.inspectors.form import FormOverrides, is_form
+from gatekeeper.policy.inspectors.method_field import FormOverrides, is_form
 from gatekeeper.policy.model import Refused, Request, Verdict, refusal
 
 SMALL_FORM_BYTES = 64 * limits.KIB  # one that states such a length is searched before anything is sent

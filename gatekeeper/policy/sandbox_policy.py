@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from ipaddress import IPv4Network, ip_address
@@ -19,6 +18,7 @@ from gatekeeper.policy.credentials.binding import Binding
 from gatekeeper.policy.credentials.placeholders import Placeholders
 from gatekeeper.policy.host_rules import HostRules
 from gatekeeper.policy.model import DEFAULT_RULE, Identity, RecordType, Refused, Request, Verdict, refusal
+from gatekeeper.policy.name_caps import cap_exceeded, name_cost
 from gatekeeper.policy.names import LOCALHOST, is_address, is_canonical, is_metadata_name, join_authority
 from gatekeeper.policy.patterns.hosts import HostIndex, pattern_network
 from gatekeeper.policy.rules import marking
@@ -31,13 +31,10 @@ from gatekeeper.policy.rules.rule import (
     rules_for_port,
     rules_for_protocol,
 )
-from gatekeeper.policy.schema import Dns
 from gatekeeper.policy.search_list import NO_SEARCH, SearchList
 
 _NEVER = "No rule or approval can allow this."
 _ANY_TCP = schema.Rule(DEFAULT_RULE, ("*",), protocol="tcp")
-_BITS_PER_CHARACTER = math.log2(40)  # letters, digits, '-', '_', '.' and the end of the name
-_BITS_PER_NAME = 32  # for what the choice of suffix and moment can say
 _ANY_NAME = "any.invalid"  # stands for a host that no rule has in mind
 _USUAL_SEARCH = SearchList(["svc.cluster.local"])  # for a pod whose search list is not known, as in the rule tools
 # Those that clients find by SRV. `_http` and `_https` are left out: apt would follow them to hosts that no rule lists.
@@ -365,29 +362,4 @@ def with_secret(rule: Rule, host: str, port: int) -> Rule:
     index = HostIndex(([pattern], name) for pattern, listed, name in rule.spec.secrets if ports.covers([listed], port))
     if (closest := next(index.find(host), None)) is None:
         return rule
-    return Rule(replace(rule.spec, credential=closest[0]), "observe" if rule.observed else "enforce", rule.parent)
-
-
-def entropy_bits(text: str) -> float:
-    """Shannon entropy per character, times length."""
-    return sum(count * math.log2(len(text) / count) for count in Counter(text).values())
-
-
-def cap_exceeded(covered: str, dns: Dns) -> tuple[str, str] | None:
-    """Why the part of a name under a wildcard may carry data out through a look-up, and the setting that caps it."""
-    if len(covered) > dns.max_length:
-        return f"{len(covered)} characters, over the length cap of {dns.max_length}", "max_length"
-    bits = entropy_bits(covered)
-    if bits > dns.max_bits:
-        return f"{math.ceil(bits)} bits, over the entropy cap of {dns.max_bits}", "max_bits"
-    if covered and dns.max_bits_per_character is not None:
-        each = bits / len(covered)
-        if each > dns.max_bits_per_character:
-            limit = dns.max_bits_per_character
-            return f"{each:.2f} bits a character, over the entropy cap of {limit}", "max_bits_per_character"
-    return None
-
-
-def name_cost(covered: str) -> int:
-    """The most that a new name can carry, in bits. A name that a rule spells out carries nothing."""
-    return math.ceil((len(covered) + 1) * _BITS_PER_CHARACTER) + _BITS_PER_NAME if covered else 0
+    return Rule(replace(rule.spec, credential=closest[0]), rule.mode, rule.parent)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gatekeeper.policy.inspectors.form import FormOverrides, is_form
+from gatekeeper.policy.inspectors.method_field import FormOverrides, is_form
 from gatekeeper.policy.model import Refused, Request
 
 FORM, PARTS = "application/x-www-form-urlencoded", "multipart/form-data; boundary=b"

@@ -4,7 +4,7 @@ import pytest
 
 from gatekeeper.policy.budgets import Bucket
 from gatekeeper.policy.model import Refused
-from gatekeeper.policy.sandbox_policy import entropy_bits
+from gatekeeper.policy.name_caps import entropy_bits
 from tests.policy.judging import on_tunnel, policy_of
 
 WILDCARD = "name: w, hosts: '*.a.test'"

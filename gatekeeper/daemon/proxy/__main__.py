@@ -37,9 +37,8 @@ class Proxy(Worker[ProxiedSandbox]):
             raise GatekeeperError("the sandbox came without its listeners")
         control, broker = self.peers["control"], self.peers["broker"]
         recorder = Recorder(self.record_writer, message.sandbox, control.notify)
-        self._latest = leaves = self._leaves.setdefault(
-            message.authority, LeafCache(broker)
-        )  # kept for the next sandbox
+        leaves = self._leaves.setdefault(message.authority, LeafCache(broker))
+        self._latest_leaves = leaves  # so that its certificates outlive this sandbox, for the next
         return ProxiedSandbox(message.listeners, policy, recorder, control, broker, self.roots, leaves)
 
     async def _changed(self, message: ApprovalsChanged) -> None:

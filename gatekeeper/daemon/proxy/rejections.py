@@ -17,15 +17,15 @@ from gatekeeper.policy.sandbox_policy import SandboxPolicy
 _KINDS = {1: "icmp", 6: "tcp", 17: "udp", 58: "icmp"}
 
 
-class RejectedPacket(NamedTuple):
-    """Where a rejected packet was going."""
+class Destination(NamedTuple):
+    """Where a logged packet was going."""
 
     kind: str
     address: str
     port: int | None
 
 
-def read_packet(packet: bytes) -> RejectedPacket | None:
+def read_packet(packet: bytes) -> Destination | None:
     """Where an IP packet was going."""
     if len(packet) >= 20 and packet[0] >> 4 == 4:
         protocol, address = packet[9], str(IPv4Address(packet[16:20]))
@@ -37,20 +37,20 @@ def read_packet(packet: bytes) -> RejectedPacket | None:
         return None
     kind = _KINDS.get(protocol, "ip")
     has_port = kind in ("tcp", "udp") and len(payload) >= 4
-    return RejectedPacket(kind, address, int.from_bytes(payload[2:4]) if has_port else None)
+    return Destination(kind, address, int.from_bytes(payload[2:4]) if has_port else None)
 
 
-def explain(attempt: RejectedPacket, host: str, policy: SandboxPolicy) -> Verdict:
-    barred = policy.for_host(host, attempt.port or 0).barred
+def explain(aim: Destination, host: str, policy: SandboxPolicy) -> Verdict:
+    barred = policy.for_host(host, aim.port or 0).barred
     if barred is not None and barred.rule != DEFAULT_RULE:
         return barred
-    if ":" in attempt.address:
+    if ":" in aim.address:
         return refusal("a sandbox has no IPv6", "Connect by name; gatekeeper reaches IPv6 servers for it.")
-    if attempt.kind == "tcp":
+    if aim.kind == "tcp":
         return barred or refusal("the address is not reachable")
-    if attempt.kind == "udp" and attempt.port == 443 and barred is None:
+    if aim.kind == "udp" and aim.port == 443 and barred is None:
         return refusal("QUIC cannot be judged; clients fall back to TCP", severity="low")
-    return refusal(f"{attempt.kind.upper()} cannot leave a sandbox", "Only TCP can be allowed.")
+    return refusal(f"{aim.kind.upper()} cannot leave a sandbox", "Only TCP can be allowed.")
 
 
 class _PacketLog(ABC):
@@ -95,10 +95,10 @@ class RejectionLog(_PacketLog):
         self._pool = pool
 
     def _record(self, packet: bytes) -> None:
-        if attempt := read_packet(packet):
-            host = self._pool.known_name(attempt.address) or attempt.address
-            crossing = Attempt(attempt.kind, host, attempt.port, address=host if host == attempt.address else None)
-            self._recorder.refused(crossing, explain(attempt, host, self._policy))
+        if aim := read_packet(packet):
+            host = self._pool.known_name(aim.address) or aim.address
+            attempt = Attempt(aim.kind, host, aim.port, address=host if host == aim.address else None)
+            self._recorder.refused(attempt, explain(aim, host, self._policy))
 
 
 class InboundLog(_PacketLog):

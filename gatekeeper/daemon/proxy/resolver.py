@@ -215,9 +215,8 @@ class Resolver:
             self._recorder.refused(Attempt("dns", name, 53), refusal(str(error), severity="low"))
             self._recorder.report_failure(Attempt("dns", name, 53, error=str(error)))
             return query.server_failure()
-        if (
-            len(packet) <= _CACHED_QUERY_BYTES and not self._policy.search.domains
-        ):  # a search is followed query by query
+        # With a search list nothing is cached, since a search is followed query by query.
+        if len(packet) <= _CACHED_QUERY_BYTES and not self._policy.search.domains:
             self._replies[packet[2:]] = reply[2:]
         return reply
 

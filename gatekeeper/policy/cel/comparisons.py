@@ -108,7 +108,7 @@ def _walk(node: Node, helps: bool | None, scope: Scope) -> Iterator[tuple[Node, 
 
 
 def _compared(node: Node, helps: bool | None, scope: Scope) -> Iterator[Comparison]:
-    if node.kind == "field" or node.is_call("_[_]", "_[?_]", "_?._"):
+    if node.is_lookup:
         holder = _value(node.children[0], scope)
         if isinstance(holder, Subject) and holder.name in MAPS:
             key = _Literals((node.text,)) if node.kind == "field" else _value(node.children[1], scope)
@@ -150,7 +150,7 @@ def _value(node: Node, scope: Scope) -> _Value:
     if node.kind == "loop":
         return _collected(node, scope)
     first = _value(node.children[0], scope) if node.children else None
-    if node.kind == "field" or node.is_call("_[_]", "_[?_]", "_?._"):
+    if node.is_lookup:
         if isinstance(first, Subject):
             field = f"{first.name}.{node.key()}"
             return Subject(field if first.name + "{}" in CHOICES or field + "[]" in CHOICES else f"{first.name}[]")

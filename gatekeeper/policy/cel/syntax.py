@@ -33,11 +33,16 @@ class Node(NamedTuple):
     def is_call(self, *functions: str) -> bool:
         return self.kind == "call" and self.text in functions
 
+    @property
+    def is_lookup(self) -> bool:
+        """Whether it takes a field, a key or an item of its first child."""
+        return self.kind == "field" or self.is_call("_[_]", "_[?_]", "_?._")
+
     def key(self) -> str | None:
         """What it looks up in its first child, if that is written out: the `b` of `a.b`, `a["b"]` or `a.?b`."""
-        if self.is_call("_[_]", "_[?_]", "_?._") and self.children[1].kind == "string":
-            return self.children[1].text
-        return self.text if self.kind == "field" else None
+        if self.kind == "field":
+            return self.text
+        return self.children[1].text if self.is_lookup and self.children[1].kind == "string" else None
 
 
 def tree_of(serialised: bytes) -> Node:

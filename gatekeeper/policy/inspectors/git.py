@@ -22,6 +22,7 @@ from gatekeeper.policy.inspectors import (
     Recorded,
     Refusal,
     Unreadable,
+    is_packed,
 )
 from gatekeeper.policy.inspectors.variable import Extent, Misspelling, Variable, no_wildcard, one_of
 from gatekeeper.policy.model import Request
@@ -251,7 +252,7 @@ class PushReader:
     """Reads the commands at the start of a push. The pack that follows them is left alone."""
 
     def __init__(self, request: Request) -> None:
-        self._is_encoded = any(value != "identity" for value in request.values_of(b"content-encoding"))
+        self._is_encoded = is_packed(request)
         self._offset = 0
         self._updates: list[Update] = []
         self._options: list[str] | None = None

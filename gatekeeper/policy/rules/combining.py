@@ -27,8 +27,13 @@ def combined(matched: Sequence[Rule], unmatched: Verdict) -> Verdict:
         return Verdict("deny", reason, names, severity="high", next="Narrow the rules so that one matches.")
     first = deciding[0]
     reason = "needs approval under" if first.action == "ask" else "allowed by"
-    budgets = tuple(dict.fromkeys((rule.parent or rule).name for rule in matched if rule.spec.budget))
+    budgets = budgets_of(matched)
     return Verdict(first.action, f"{reason} rule '{first.name}'", names, first.spec.credential, budgets=budgets)
+
+
+def budgets_of(matched: Sequence[Rule]) -> tuple[str, ...]:
+    """The names of the rules whose budgets a crossing draws on."""
+    return tuple(dict.fromkeys((rule.parent or rule).name for rule in matched if rule.spec.budget))
 
 
 def for_all_items(named: Sequence[tuple[str, Verdict]], together: Verdict) -> Verdict:

@@ -27,7 +27,7 @@ from gatekeeper.policy.model import Identity, Request, Verdict, refusal
 from gatekeeper.policy.packages.paths import Package
 from gatekeeper.policy.patterns.globs import BadLabel
 from gatekeeper.policy.readings import AmbiguousPath, header_readings, method_readings, readings
-from gatekeeper.policy.rules.combining import combined, for_all_items, most_severe, with_one_credential
+from gatekeeper.policy.rules.combining import budgets_of, combined, for_all_items, most_severe, with_one_credential
 from gatekeeper.policy.rules.index import RuleIndex
 from gatekeeper.policy.rules.registries.terms import Registries, inspector_of, objection
 from gatekeeper.policy.rules.rule import Rule, sandbox_facts
@@ -330,8 +330,7 @@ class RuleMatcher:
             reason = f"rule '{objecting[0].name}' reads the method, and this is {WITH_BODY}"
             advice = "Send it without a body, or add `allow_body: true` to a rule that allows the request."
             return Verdict("deny", reason, tuple(rule.name for rule in objecting), severity="high", next=advice)
-        budgets = tuple(dict.fromkeys((rule.parent or rule).name for rule in matched if rule.spec.budget))
-        return replace(self._combined(kept), budgets=budgets)
+        return replace(self._combined(kept), budgets=budgets_of(matched))
 
     def _objects_to_body(self, rule: Rule, path: str) -> bool:
         if rule.action == "allow" or not rule.refuses_body or (self._lenient and rule.observed):

@@ -102,7 +102,8 @@ class Rule:
         self.parent = parent
         self.raw = spec.protocol == "tcp" and spec.action != "deny"
         self.is_postgres = spec.protocol == "postgres" and spec.action != "deny"
-        self.observed = (spec.mode or mode) == "observe"
+        self.mode = spec.mode or mode
+        self.observed = self.mode == "observe"
         self.lapses = datetime.fromisoformat(spec.expires).timestamp() if spec.expires else math.inf
         # None is every port: a deny must not be escaped by moving to another.
         self.ports = spec.ports or (None if spec.action == "deny" else logins.PORTS if self.is_postgres else WEB_PORTS)
@@ -113,15 +114,14 @@ class Rule:
     @cached_property
     def for_raw_tcp(self) -> "Rule":
         """This ask as it applies on a port that other rules open for raw TCP."""
-        mode: schema.Mode = "observe" if self.observed else "enforce"
-        return Rule(replace(self.spec, protocol="tcp", credential=None, tls=None), mode)
+        return Rule(replace(self.spec, protocol="tcp", credential=None, tls=None), self.mode)
 
     @cached_property
     def for_postgres(self) -> "Rule":
         """This deny or ask as it applies on a port that other rules open for PostgreSQL."""
         if self.spec.credential is None and not self.raw:
             return self
-        return Rule(replace(self.spec, protocol="http", credential=None), "observe" if self.observed else "enforce")
+        return Rule(replace(self.spec, protocol="http", credential=None), self.mode)
 
     @cached_property
     def as_deny(self) -> "Rule":
@@ -130,7 +130,7 @@ class Rule:
 
     @cached_property
     def without_condition(self) -> "Rule":
-        return Rule(replace(self.spec, when=None), "observe" if self.observed else "enforce", self.parent)
+        return Rule(replace(self.spec, when=None), self.mode, self.parent)
 
     @property
     def may_read_marks(self) -> bool:

@@ -7,7 +7,9 @@ and reserved, so a budget is passed by at most one call. Once it ends, what it u
     replies    finding those in JSON, an event stream or a WebSocket
     estimates  the counts of a call that has not reported any
     prices     from counts to money
+    costs      what is reserved for one call, and what it is charged
     accounts   whose budget a call draws on, and whether it fits
+    checks     what a budget refuses since it could not count it
 
 Money is counted in millionths of a US dollar.
 """

@@ -21,11 +21,11 @@ from gatekeeper.policy.inspectors.kubernetes import advice_for
 from gatekeeper.policy.inspectors.variable import cel_list
 from gatekeeper.policy.mistakes.rules import mistakes
 from gatekeeper.policy.model import DEFAULT_RULE, Decision
+from gatekeeper.policy.name_caps import cap_exceeded
 from gatekeeper.policy.names import INTERNAL_NAME, LOCALHOST, is_address, is_canonical, is_metadata_name
 from gatekeeper.policy.patterns.globs import Globs
 from gatekeeper.policy.readings import AmbiguousPath, readings
 from gatekeeper.policy.rules.rule import Rule
-from gatekeeper.policy.sandbox_policy import cap_exceeded
 from gatekeeper.tools.rules.recorded import RecordedCrossing
 from gatekeeper.tools.rules.rule_set import rule_key
 from gatekeeper.tools.rules.simulator import Simulator

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gatekeeper.daemon.proxy.rejections import RejectedPacket, explain, read_packet
+from gatekeeper.daemon.proxy.rejections import Destination, explain, read_packet
 from gatekeeper.linux.netlink import logged_packets
 from tests.policy.judging import policy_of
 from tests.splits import damaged
@@ -70,11 +70,11 @@ def test_garbage_gives_only_what_it_holds(datagram):
 @pytest.mark.parametrize(
     ("attempt", "host", "severity"),
     [
-        (RejectedPacket("udp", "198.18.0.2", 443), "a.test", "low"),
-        (RejectedPacket("udp", "198.18.0.2", 80), "a.test", "high"),
-        (RejectedPacket("udp", V4, 443), V4, "high"),
-        (RejectedPacket("tcp", V6, 443), V6, "high"),
-        (RejectedPacket("icmp", "203.0.113.99", None), "203.0.113.99", "critical"),
+        (Destination("udp", "198.18.0.2", 443), "a.test", "low"),
+        (Destination("udp", "198.18.0.2", 80), "a.test", "high"),
+        (Destination("udp", V4, 443), V4, "high"),
+        (Destination("tcp", V6, 443), V6, "high"),
+        (Destination("icmp", "203.0.113.99", None), "203.0.113.99", "critical"),
     ],
 )
 def test_severity(attempt, host, severity):

@@ -12,6 +12,7 @@ from urllib3 import encode_multipart_formdata
 
 from gatekeeper.core import limits
 from gatekeeper.policy.inspectors import Unreadable, form
+from gatekeeper.policy.inspectors.method_field import FormOverrides
 from gatekeeper.policy.model import Refused, Request
 from tests.policy.judging import on_request, policy_of
 from tests.policy.test_mistakes import refusal, when
@@ -168,7 +169,7 @@ def test_the_search_for_an_override_misses_none_that_a_rule_can_read(name, is_mu
     body, kind = encode_multipart_formdata(fields, "0123abcd") if is_multipart else (urlencode(fields).encode(), FORM)
     assert form.readings(post(kind), body)[-1][name] == ["delete"]
     with contextlib.suppress(Refused):
-        assert form.FormOverrides(post(kind)).feed(body, is_last=True) == {"DELETE"}
+        assert FormOverrides(post(kind)).feed(body, is_last=True) == {"DELETE"}
 
 
 def test_a_key_that_no_form_can_have_stops_the_load():
