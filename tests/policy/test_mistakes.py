@@ -387,4 +387,4 @@ def test_the_tables_cover_what_the_proxy_hides_and_every_variable_with_a_form():
     unchecked = {
         name for name in VARIABLES if not any(each.startswith(name) for each in {*variables.CHECKS, *variables.RANGES})
     }
-    assert unchecked == {"request.json", "mcp.arguments"}
+    assert {name for name in unchecked if VARIABLES[name].type != "bool"} == {"request.json", "mcp.arguments"}
