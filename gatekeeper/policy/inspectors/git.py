@@ -192,6 +192,9 @@ class GitInspector(Inspector):
             digest, _in_one_spelling(data[:length]), self.name, repository_of(request), length, push.has_pack
         )
 
+    def forget_parsed(self) -> None:
+        self._reader = None  # one that has failed would go on after the line that it could not read
+
     def refusal(self, body: Body, reason: str, advice: str) -> Refusal | None:
         request = body.request
         if request.media_type == PUSH_REQUEST:

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gatekeeper.policy.content import Content
 from gatekeeper.policy.inspectors import Unreadable, git
 from gatekeeper.policy.model import Request
 from tests.memory import allocating_under
@@ -71,6 +72,15 @@ def test_a_damaged_push_is_refused_or_names_refs_that_it_holds(body):
 def test_what_a_server_could_read_otherwise_is_unreadable(body):
     with pytest.raises(Unreadable):
         git.PushReader(REQUEST).read(body + b"0000")
+
+
+def test_a_push_stays_unreadable_when_it_is_read_again():
+    body = packets(f"{OLD} {NEW} refs/heads/a", f"{OLD} {NEW} refs/heads/a/../main") + b"0000"
+    content = Content(REQUEST, body)
+    for _ in range(2):
+        with pytest.raises(Unreadable, match="not valid"):
+            content.inspector(git.GitInspector.name).items(content, git.PUSH_VARIABLES)
+        content.forget_parsed()
 
 
 def test_discovery_and_the_probe_need_no_approval_and_one_credential():
