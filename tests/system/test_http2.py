@@ -199,7 +199,7 @@ def test_a_refusal_does_not_wait_for_the_body(box, world):
 def test_too_many_streams_or_resets_close_the_connection(daemon, box):
     head = {":method": "POST", ":scheme": "https", ":authority": "headers.forge.test", ":path": "/", "x-sudo": "1"}
 
-    def survives(count, *, reset):
+    def survives(count, *, reset, box=box):
         with Http2Client.to(box, "headers.forge.test") as client, contextlib.suppress(OSError):
             numbers = range(1, 2 * count, 2)
             for number in numbers:
@@ -214,9 +214,10 @@ def test_too_many_streams_or_resets_close_the_connection(daemon, box):
     assert survives(limits.HTTP2_STREAMS, reset=False)
     assert not survives(limits.HTTP2_STREAMS + 1, reset=False)
     assert survives(100, reset=True)
-    assert not survives(4 * limits.HTTP2_RESET_BURST, reset=True)
-    reasons = " ".join(record["reason"] for record in daemon.violations(rule=None))
-    assert "TooManyStreams" in reasons and "reset too many" in reasons
+    # In a sandbox of its own, since past a thousand refusals the reasons are merged.
+    assert not survives(4 * limits.HTTP2_RESET_BURST, reset=True, box=daemon.sandbox())
+    for cause in ("TooManyStreams", "reset too many"):
+        eventually(lambda cause=cause: any(cause in record["reason"] for record in daemon.violations(rule=None)))
 
 
 def test_another_protocol_is_refused_at_once_with_a_reason(daemon, box, world):

@@ -192,6 +192,7 @@ def holders(daemon, secret):
     return sorted({process["role"] for process in processes if memory_holds(process["pid"], secret.encode())})
 
 
+@pytest.mark.exec("serve")
 def test_only_the_broker_has_a_refresh_token_or_the_clients_secret(serve, issuer, tmp_path):
     (tmp_path / "client").write_text("canary-client-secret")
     daemon = serve(refreshing(proxies=2).replace("scopes:", "client_secret: file:client, scopes:"))
@@ -203,6 +204,7 @@ def test_only_the_broker_has_a_refresh_token_or_the_clients_secret(serve, issuer
     assert set(holders(daemon, "canary-refresh-1")) <= {"broker"}  # it reads that from the file for each use
 
 
+@pytest.mark.exec("serve")
 def test_a_service_account_signs_for_a_token_and_only_the_broker_has_its_key(serve, world, tmp_path):
     accepted = service_account_issuer(world.other)
     (tmp_path / "key.json").write_text(json.dumps(key_file(), indent=2))
