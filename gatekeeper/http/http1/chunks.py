@@ -32,7 +32,7 @@ class ChunkDecoder:
         data, offset, pieces = self._partial + data, 0, []
         while offset < len(data) and not self.done:
             if self._remaining:
-                pieces.append(data[offset : offset + self._remaining])
+                pieces.append(memoryview(data)[offset : offset + self._remaining])
                 offset += len(pieces[-1])
                 self._remaining -= len(pieces[-1])
                 continue
