@@ -11,7 +11,7 @@ from tests.lab.processes import status_of
 from tests.soak import checks
 from tests.soak.boxes import attached, behind_gateway, launched
 from tests.soak.evidence import Round
-from tests.soak.plan import Faults, Volley, volleys
+from tests.soak.plan import VICTIMS, Faults, Volley, volleys
 from tests.soak.stage import PATIENCE, wait_for
 from tests.soak.traffic import HELD, Traffic
 
@@ -74,6 +74,10 @@ class Ordeal:
         kills, missed, reloads = [], [], 0
         with self._suffering(volley) as outage:
             for blow, is_hasty, pause in volley.blows:
+                if missed and outage == "disk":
+                    # The daemon cannot start until there is room, and meanwhile a gateway's clients can only wait.
+                    missed += [blow] * (blow in VICTIMS)
+                    continue
                 if not is_hasty:  # on a full disk it may be unable to start
                     wait_for(lambda: self._keep_running() and self._service.status(), _RECOVERY_SECONDS)
                 time.sleep(pause)
