@@ -19,6 +19,7 @@ from tests.clients.images import IMAGE, build_tools, each_way, packed, root_or_n
 from tests.clients.test_agents import AGENTS, GREET, screen  # noqa: F401
 from tests.lab.client_certificates import kubeconfig
 from tests.lab.daemon import COMMAND, TOKEN
+from tests.lab.disk import file_in_place_of
 from tests.lab.users import USER
 from tests.lab.waiting import eventually
 from tests.system.test_verify import RULES, TARGETS
@@ -291,10 +292,9 @@ def test_nothing_of_the_image_runs_unless_it_is_guarded(host, serve, archives):
     (root / "bin/sh").chmod(0o755)
     host.add_image(packed(root, host.folder / "eager.tar"), name="eager")
     daemon = serve(CONFIG)
-    (daemon.state / "sandboxes").rename(daemon.state / "away")  # so that it fails to attach
-    done = host("run", "--image=eager", f"--rw={marks}:/data", "--", "true")
+    with file_in_place_of(daemon.state / "sandboxes"):  # so that it fails to attach
+        done = host("run", "--image=eager", f"--rw={marks}:/data", "--", "true")
     assert (done.returncode, list(marks.iterdir()), host.containers()) == (125, [], []), done.stderr
-    (daemon.state / "away").rename(daemon.state / "sandboxes")
     host("run", "--image=eager", f"--rw={marks}:/data", "--", "true", check=True)
     assert (marks / "ran").read_text() == HELLO
 

@@ -1,6 +1,7 @@
 """A disk that can be filled."""
 
 import contextlib
+import ctypes
 import errno
 import subprocess
 from pathlib import Path
@@ -32,3 +33,18 @@ def filled(disk: Path):
         yield
     finally:
         ballast.unlink()
+
+
+@contextlib.contextmanager
+def file_in_place_of(folder):
+    """A daemon makes a missing folder again, so the two are swapped in one step."""
+
+    def swap():
+        here, exchange = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
+        assert ctypes.CDLL(None).renameat2(here, bytes(folder), here, bytes(aside), exchange) == 0
+
+    (aside := folder.with_name("aside")).touch()
+    swap()
+    yield
+    swap()
+    aside.unlink()

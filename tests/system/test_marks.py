@@ -17,6 +17,7 @@ from websockets.exceptions import ConnectionClosed
 from gatekeeper import client
 from tests.lab.approvals import held, next_pending, refused, states
 from tests.lab.daemon import TOKEN
+from tests.lab.disk import file_in_place_of
 from tests.lab.forge import Forge
 from tests.lab.http2 import Http2Client
 from tests.lab.processes import kill_together
@@ -348,10 +349,9 @@ def test_a_sandbox_that_the_first_release_saved_can_be_marked(serve):
 
 def test_a_mark_that_cannot_be_saved_lets_no_reply_in(daemon, box, world):
     folder = daemon.state / "sandboxes"
-    folder.rename(aside := folder.with_name("aside"))
-    failed = box.get(PRIVATE)
+    with file_in_place_of(folder):
+        failed = box.get(PRIVATE)
     assert (failed.status, b"mark cannot be saved" in failed.body, world.forge.requests) == (503, True, [])
-    aside.rename(folder)
     assert box.get(PRIVATE).status == 200
     [entry] = folder.iterdir()
     assert json.loads(entry.read_text())["sandbox"]["marks"] == ["private"]
