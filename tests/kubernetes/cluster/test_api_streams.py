@@ -1,5 +1,7 @@
 """What the `kubernetes` preset carries to a kubelet and back: logs, exec and port-forward."""
 
+import shutil
+
 import pytest
 
 from tests.kubernetes.harness import pods
@@ -10,10 +12,12 @@ TRANSPORTS = {"websocket": "true", "spdy/3.1": "false"}
 
 
 @pytest.fixture
-def run(gatekeeper, cluster):
+def run(gatekeeper, cluster, tmp_path):
+    kubeconfig = shutil.copy(cluster.environment["KUBECONFIG"], tmp_path)  # no owner can be told through /proc
+
     def start(parameters):
         use = f"kubernetes:namespaces={UNGUARDED},{parameters}"
-        return gatekeeper.sandbox("--preset", use, *CLIENTS, env={"KUBECONFIG": cluster.environment["KUBECONFIG"]})
+        return gatekeeper.sandbox("--preset", use, *CLIENTS, env={"KUBECONFIG": kubeconfig})
 
     return start
 
