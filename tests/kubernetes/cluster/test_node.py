@@ -66,6 +66,7 @@ def test_the_policy_and_a_secret_change_without_a_restart_and_a_bad_policy_chang
         until(lambda: "PolicyLoaded" in daemon.events() and reaches(pod, "new.other.test"))
         until(lambda: reaches(pod, "api.forge.test") and "second" in world.forge.requests[-1].headers["Authorization"])
         assert status(guarded)["daemon"] == first["daemon"]
+        until(lambda: "new.other.test" in last_policy(cluster))  # the webhook's volume is updated on its own
 
         edit_policy(cluster, "rules: [{name: new, hots: [new.other.test]}]")
         for is_replaced in (False, True):
